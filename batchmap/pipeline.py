@@ -10,10 +10,9 @@ from batchmap.errors import ConfigError
 from batchmap.host import Host, own_run
 from batchmap.limits import parse_limit
 from batchmap.model import NAME, Batch, Discovery, Run, check_name
-from batchmap.report import Report, Tolerance
+from batchmap.policy.tolerance import Tolerance
 from batchmap.routes import Route
 from batchmap.runners.base import Runner
-from batchmap.selection import checked_release
 from batchmap.sources.base import Source
 from batchmap.sources.items import Items
 from batchmap.sources.results import Results
@@ -22,6 +21,7 @@ from batchmap.text.times import Duration, Moment, parse_duration, parse_moment
 
 if TYPE_CHECKING:
     from batchmap.core.steps import Steps
+    from batchmap.report import Report
 
 
 class Pipeline:
@@ -106,7 +106,7 @@ class Pipeline:
         self.target_duration = parse_duration(target_duration or 0, "target_duration=")
         self.fair_by = _checked_fairness(fair_by, source)
         self.max_wait = None if max_wait is None else parse_duration(max_wait, "max_wait=")
-        self.release = None if release is None else checked_release(release)
+        self.release = None if release is None else _checked_release(release)
         # `tasks.waker` sets it to its DAG's `max_active_runs`.
         self.woken_runs = 1
         self.routes = dict(routes or {})
@@ -152,6 +152,12 @@ def _checked_fairness(fair_by: str | None, source: Source) -> str | None:
     if word and isinstance(source, Items):
         raise ConfigError("fair_by='folder' needs a pattern, and Items is a list of values. Leave it out.")
     return word or None
+
+
+def _checked_release(release: str) -> str:
+    from batchmap.selection import checked_release
+
+    return checked_release(release)
 
 
 def _checked_start(start_from: Moment | None) -> Moment | None:

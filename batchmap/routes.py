@@ -6,7 +6,6 @@ from typing import Any
 
 from batchmap.errors import ConfigError
 from batchmap.limits import parse_limit
-from batchmap.policy.definition import Condition
 from batchmap.runners.base import Runner
 
 
@@ -30,6 +29,8 @@ class Route:
         match: str | None = None,
         **operator_arguments: Any,
     ) -> None:
+        from batchmap.policy.definition import Condition
+
         if min_size is None and max_size is None and not match:
             raise ConfigError(
                 "A Route needs min_size=, max_size= or match=. The rest goes to the pipeline's runner."

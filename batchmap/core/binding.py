@@ -20,7 +20,7 @@ from batchmap.ledger.work.following import first_source
 from batchmap.ledger.work.staging import LedgerStaging
 from batchmap.model import ANY_VERSION, DEFAULT_ROUTE, Item
 from batchmap.policy.definition import Definition
-from batchmap.report import Tolerance
+from batchmap.policy.tolerance import Tolerance
 from batchmap.routes import Route
 from batchmap.runners.base import Runner
 from batchmap.sources.base import Source

@@ -37,7 +37,6 @@ from batchmap.policy.packing import USABLE_SHARE
 from batchmap.records.rows import Finished
 from batchmap.records.status import Status
 from batchmap.report import Report
-from batchmap.runners.in_operator import NEEDS_ITS_OPERATOR, InOperator
 from batchmap.sources.pubsub import Announcing
 from batchmap.sources.results import Results
 from batchmap.text import count, unquoted
@@ -179,8 +178,8 @@ class Steps(BoundPipeline):
 
     def run(self, run: Run, supervisor: Supervisor | None = None) -> Report:
         """Every step in turn, in this process."""
-        if any(isinstance(runner, InOperator) for runner in self.runners.values()):
-            raise ConfigError(NEEDS_ITS_OPERATOR)
+        if why := next(filter(None, (each.needs_its_operator for each in self.runners.values())), None):
+            raise ConfigError(why)
         supervisor = supervisor or Supervisor()
         try:
             self.discover(run)

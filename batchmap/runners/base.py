@@ -11,20 +11,23 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from batchmap.clouds.gcp import GoogleAccess, is_emulator
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.host import Host
 from batchmap.model import Ending, Handle
-from batchmap.protocol.staging import SECRET_VARIABLE, Staging
-from batchmap.records.checks import Check, Result
+from batchmap.protocol.variables import SECRET_VARIABLE
 from batchmap.runners.invocation import Invocation, Launch
 from batchmap.storage import Service, parse, refuse_mistyped_scheme, storage_for
 from batchmap.storage.place import StagingStorage, Storage
 from batchmap.text.braces import has_template
-from batchmap.text.masking import hidden_in, secrets_in
 from batchmap.text.times import Duration, parse_duration
+
+# What only a run needs is imported where it is used, since every parse of a DAG file builds a runner.
+if TYPE_CHECKING:
+    from batchmap.protocol.staging import Staging
+    from batchmap.records.checks import Check
 
 _SECONDS_FOR_EACH_POSITION = 0.4
 _UNUSED_TOKEN = "0" * 24
@@ -72,6 +75,8 @@ class Runner(Invocation, ABC):
     remote: ClassVar[bool] = True
     # Whether the job ends when its Airflow task does, so that a failed task leaves nothing to cancel.
     ends_with_its_task: ClassVar[bool] = False
+    # Why only the user's own tasks can run its batches, if that is so.
+    needs_its_operator: ClassVar[str | None] = None
     # Whether the batch's own task does the work, by calling `work`.
     in_task: ClassVar[bool] = False
     longest_poll_interval: ClassVar[float] = 60
@@ -139,6 +144,8 @@ class Runner(Invocation, ABC):
 
     def known_secrets(self) -> frozenset[str]:
         """The secrets that a launch would give its job. A runner that was rebuilt from the ledger knows none."""
+        from batchmap.text.masking import hidden_in, secrets_in
+
         found = secrets_in(self.environment_values())
         for setting in (*self.words, *self.env.values()):
             with suppress(BatchmapError):
@@ -149,6 +156,8 @@ class Runner(Invocation, ABC):
 
     def environment(self, launch: Launch) -> dict[str, str]:
         """Adds a variable for each secret that a template put into the settings, so that the worker masks it."""
+        from batchmap.text.masking import secrets_in
+
         env = super().environment(launch)
         if self.receipts is False or not any(map(has_template, (*self.words, *self.env.values()))):
             return env
@@ -172,6 +181,8 @@ class Runner(Invocation, ABC):
 
     def checks(self) -> Iterator[Check]:
         """For doctor: whether a launch would work. It launches nothing, and an error counts as a failure."""
+        from batchmap.records.checks import Check, Result
+
         self.find(_UNUSED_TOKEN, datetime.now(UTC))
         yield Check("job", Result.OK, f"{self!r} may look for its executions.")
         yield Check("permissions", Result.UNCHECKED, f"Only a launch shows whether {self!r} may launch.")
@@ -232,6 +243,8 @@ class Runner(Invocation, ABC):
         return storage_for(self.staging)
 
     def staging_for(self, token: str) -> Staging:
+        from batchmap.protocol.staging import Staging
+
         return Staging(self.storage, f"{self.staging}/{token}")
 
     def poll_delay(self, age: float, position: int | None = None) -> float:

@@ -1,31 +1,30 @@
-"""Running each batch as one execution of a Cloud Run job, and doctor's checks of that job."""
+"""Running each batch as one execution of a Cloud Run job."""
 
 from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from batchmap.clouds import commands
 from batchmap.clouds.gcp import REQUEST_TIMEOUT, explained
 from batchmap.errors import ConfigError
 from batchmap.limits import parse_limit
 from batchmap.model import Ending, Handle, Outcome
-from batchmap.protocol.staging import TOKEN_VARIABLE
-from batchmap.records.checks import Check, Result
+from batchmap.protocol.variables import TOKEN_VARIABLE
 from batchmap.runners.base import CLOCK_SKEW
 from batchmap.runners.google import GoogleRunner
 from batchmap.runners.invocation import Launch
-from batchmap.text.times import Duration, show_duration
+from batchmap.text.times import Duration
 
 if TYPE_CHECKING:
     from google.cloud import run_v2
+
+    from batchmap.records.checks import Check
 
 _CONSOLE = "https://console.cloud.google.com/run/jobs/executions/details"
 _LONGEST_TIMEOUT = timedelta(hours=168)
@@ -33,19 +32,6 @@ _RESERVED_NAME = re.compile(r"PORT|CLOUD_RUN_(JOB|EXECUTION|TASK_(INDEX|COUNT|AT
 _PAGE_SIZE = 100
 # The usual quota is 180 for each project and region; the rest is left for other callers.
 _LAUNCHES_PER_MINUTE = 150
-
-_ROLES = {
-    "roles/run.jobsExecutorWithOverrides": (
-        "run.jobs.run",
-        "run.jobs.runWithOverrides",
-        "run.executions.cancel",
-    ),
-    "roles/run.viewer": ("run.jobs.get", "run.executions.get", "run.executions.list", "run.tasks.list"),
-}
-_DEFAULT_TIMEOUT = timedelta(minutes=10)
-_LONGEST_WITH_GPU = timedelta(hours=1)
-# Twice the longest start-up that users have recorded.
-_SHORTEST_SAFE_TIMEOUT = timedelta(minutes=5)
 
 
 class CloudRun(GoogleRunner):
@@ -141,7 +127,9 @@ class CloudRun(GoogleRunner):
         return f"run/{self.location}"
 
     def checks(self) -> Iterator[Check]:
-        return _JobChecks(self).all()
+        from batchmap.runners.cloud_run_checks import JobChecks
+
+        return JobChecks(self, self.job_name, self.container).all()
 
     def launch(self, launch: Launch) -> Handle:
         env = [{"name": name, "value": value} for name, value in self.environment(launch).items()]
@@ -272,125 +260,6 @@ class CloudRun(GoogleRunner):
         return self.client(TasksClient)
 
 
-@dataclass
-class _JobChecks:
-    """That the job exists, what we may do with it, and how its own settings fit."""
-
-    runner: CloudRun
-
-    def all(self) -> Iterator[Check]:
-        from google.api_core.exceptions import Forbidden, NotFound
-        from google.cloud.run_v2 import JobsClient
-
-        name, execution = self.runner.job_name, None
-        with explained(
-            f"check {name}", missing="it has just been deleted.", role="roles/run.viewer on the job"
-        ):
-            jobs = self.runner.client(JobsClient)
-            try:
-                execution = jobs.get_job(name=name, timeout=REQUEST_TIMEOUT).template
-            except NotFound:
-                text = f"There is no Cloud Run job {name}. Correct job=, region= and project=, or create it."
-                create = self._gcloud("create", "--image=IMAGE", "--max-retries=0", "--task-timeout=1h")
-                yield Check("job", Result.FAILED, text, create)
-                return
-            except Forbidden as error:
-                if "SERVICE_DISABLED" in f"{error.reason} {error.details}":
-                    enable = f"gcloud services enable run.googleapis.com --project={shlex.quote(self.runner.project)}"
-                    yield Check("job", Result.FAILED, f"The Cloud Run API is off. {error.message}", enable)
-                    return
-            try:
-                permissions = self._permissions(jobs)
-            except Forbidden as error:  # This request needs no role, so the region or project is wrong.
-                yield self._wrong_location(error.message)
-                return
-        if execution is None:
-            yield Check("job", Result.UNCHECKED, f"{name} may not be read, or does not exist.")
-            yield from permissions
-            return
-        yield Check("job", Result.OK, f"{name} exists.")
-        yield from permissions
-        yield from self._container(execution.template)
-        yield self._retries(execution.template)
-        yield from self._parallelism(execution.parallelism)
-        yield self._timeout(execution.template)
-
-    def _wrong_location(self, reply: str) -> Check:
-        text = (
-            f"Cloud Run refuses every request for {self.runner.location}, as it does for a region that does "
-            f"not exist. Check the spelling of region= and project=. Google said: {reply}"
-        )
-        return Check("job", Result.FAILED, text, "gcloud run regions list")
-
-    def _permissions(self, jobs: run_v2.JobsClient) -> list[Check]:
-        request = {
-            "resource": self.runner.job_name,
-            "permissions": [each for role in _ROLES.values() for each in role],
-        }
-        held = jobs.test_iam_permissions(request, timeout=REQUEST_TIMEOUT).permissions
-        return [
-            Check(
-                "permissions",
-                Result.FAILED,
-                f"Missing on the job {self.runner.job!r}: {', '.join(lacking)}.",
-                self._gcloud("add-iam-policy-binding", *commands.binding(self.runner.google.account(), role)),
-            )
-            for role, permissions in _ROLES.items()
-            if (lacking := [each for each in permissions if each not in held])
-        ] or [Check("permissions", Result.OK, "The job may be run, watched and cancelled.")]
-
-    def _container(self, template: run_v2.TaskTemplate) -> Iterator[Check]:
-        names, wanted = [container.name for container in template.containers], self.runner.container
-        if wanted and wanted not in names:
-            cause = f"The job has no container named {wanted!r}."
-        elif not wanted and len(names) > 1:
-            cause = "The job has several containers, so Cloud Run refuses a launch that names none."
-        else:
-            return
-        choices = " or ".join(map(repr, names))
-        remedy = (
-            f"Set container= to the one that does the work: {choices}."
-            if any(names)
-            else "Remove container=."
-        )
-        yield Check("container", Result.FAILED, f"{cause} {remedy}")
-
-    def _retries(self, template: run_v2.TaskTemplate) -> Check:
-        if not template.max_retries:
-            return Check("retries", Result.OK, "The job leaves retries to batchmap.")
-        text = (
-            f"Cloud Run tries a failed batch {template.max_retries + 1} times within each of batchmap's attempts, "
-            "and a container that writes no receipts repeats its finished files each time."
-        )
-        return Check("retries", Result.WARNING, text, self._gcloud("update", "--max-retries=0"))
-
-    def _parallelism(self, parallelism: int) -> Iterator[Check]:
-        if parallelism > 1:
-            tasks = "one task for each file" if self.runner.task_per_file else "one task"
-            text = (
-                f"The job's parallelism is {parallelism}, but a launch asks for {tasks}. Cloud Run may refuse "
-                "a launch with fewer tasks than the parallelism. MAX_RUNNING_JOBS limits how much runs at once."
-            )
-            yield Check("parallelism", Result.WARNING, text, self._gcloud("update", "--parallelism=0"))
-
-    def _timeout(self, template: run_v2.TaskTemplate) -> Check:
-        own = cast(timedelta | None, template.timeout) or _DEFAULT_TIMEOUT
-        shown = show_duration(own.total_seconds())
-        if timeout := self.runner.timeout:
-            setting = f"timeout= ({show_duration(timeout.total_seconds())})"
-            if doubt := _doubt_about(timeout, template):
-                return Check("timeout", Result.WARNING, f"{setting} {doubt}")
-            return Check("timeout", Result.OK, f"{setting} replaces the job's own {shown}.")
-        if own > _DEFAULT_TIMEOUT:
-            return Check("timeout", Result.OK, f"The job's own {shown} applies to each batch.")
-        text = f"The runner has no timeout=, so Cloud Run kills a whole batch after the job's own {shown}."
-        return Check("timeout", Result.WARNING, text, self._gcloud("update", "--task-timeout=1h"))
-
-    def _gcloud(self, verb: str, *flags: str) -> str:
-        location = (f"--region={self.runner.region}", f"--project={self.runner.project}")
-        return shlex.join(["gcloud", "run", "jobs", verb, self.runner.job, *location, *flags])
-
-
 def _image_of(execution: run_v2.Execution) -> str | None:
     """Of the container that was given the work. A runner rebuilt from the ledger does not know its name."""
     containers = execution.template.containers
@@ -434,12 +303,3 @@ def _task_error(task: run_v2.Task) -> str:
     result = task.last_attempt_result
     how = f"exited with code {result.exit_code}" if result.exit_code else "was stopped"
     return f"The container {how}. {result.status.message}".strip()
-
-
-def _doubt_about(timeout: timedelta, template: run_v2.TaskTemplate) -> str | None:
-    has_gpu = any(each.resources.limits.get("nvidia.com/gpu", "0") != "0" for each in template.containers)
-    if has_gpu and timeout > _LONGEST_WITH_GPU:
-        return "is over Cloud Run's limit of 1 hour for a job with a GPU. Shorten it, and lower FILES_PER_JOB to fit."
-    if timeout < _SHORTEST_SAFE_TIMEOUT:
-        return "counts from the launch, and Cloud Run can take minutes to start a container. Give at least 5 minutes."
-    return None

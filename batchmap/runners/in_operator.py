@@ -23,10 +23,6 @@ from batchmap.storage import parse, refusal, refuse_mistyped_scheme, storage_for
 from batchmap.storage.place import Storage
 from batchmap.text.times import Duration
 
-NEEDS_ITS_OPERATOR = (
-    "With InOperator, only your own operator can do the work. "
-    "In a DAG, expand it over the value of tasks.hand_out(pipeline)."
-)
 _RETURNED = "operator-returned"
 _NO_PROOF = "which is no proof that the work was done. To leave files out, use `batchmap skip`."
 # What a task's stored state says when its operator has not returned. In any other state it may still run.
@@ -52,6 +48,10 @@ class InOperator(Runner):
 
     remote = False
     ends_with_its_task = True
+    needs_its_operator = (
+        "With InOperator, only your own operator can do the work. "
+        "In a DAG, expand it over the value of tasks.hand_out(pipeline)."
+    )
     task: TaskRef | None = None
 
     def __init__(
@@ -105,7 +105,7 @@ class InOperator(Runner):
     def launch(self, launch: Launch) -> Handle:
         """There is nothing to send: the task that asks is the one that goes on to do the work."""
         if self.task is None:
-            raise ConfigError(NEEDS_ITS_OPERATOR)
+            raise ConfigError(self.needs_its_operator)
         self.environment(launch)  # Refuses a batch that does not fit.
         return self.handle_of(launch.token)
 

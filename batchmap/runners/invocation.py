@@ -7,18 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.host import Host
 from batchmap.model import Item
-from batchmap.protocol.staging import (
-    FILES_VARIABLE,
-    MANIFEST_VARIABLE,
-    TOKEN_VARIABLE,
-    files_value,
-    key_cost,
-)
+from batchmap.protocol.variables import FILES_VARIABLE, MANIFEST_VARIABLE, TOKEN_VARIABLE
 from batchmap.text import count
 from batchmap.text.braces import Pair, expressions_in, has_template, pairs_in, rewritten, without_templates
 from batchmap.worker.placeholders import NAMES, has_placeholder, is_spelt_like, lookalikes, substitute, uses
@@ -74,8 +68,7 @@ class Launch:
         return substitute(rewritten(text, _unescaped_spread), ["item", "keys"], value)
 
 
-@dataclass(frozen=True)
-class KeysUse:
+class KeysUse(NamedTuple):
     """Where a runner's arguments and variables hold `{keys}` or `{keys...}`, outside templates. False if nowhere."""
 
     words: Sequence[str]
@@ -169,6 +162,8 @@ class Invocation:
 
     def unfit_keys(self, keys: Sequence[str]) -> dict[str, str]:
         """Those that `{keys}` or `{keys...}` cannot bring to the job as they are, each with the reason."""
+        from batchmap.protocol.staging import key_cost
+
         if not (use := self.keys_use):
             return {}
         room = self.room_for_keys()
@@ -187,6 +182,8 @@ class Invocation:
         return None
 
     def environment(self, launch: Launch) -> dict[str, str]:
+        from batchmap.protocol.staging import files_value
+
         env = {name: self._filled(value, launch) for name, value in self.env.items()}
         env |= {MANIFEST_VARIABLE: launch.manifest_uri, TOKEN_VARIABLE: launch.token}
         files = files_value([item.key for item in launch.items])

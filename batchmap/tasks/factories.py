@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from batchmap.errors import ConfigError
 from batchmap.model import DEFAULT_ROUTE, Run, item_route
 from batchmap.pipeline import Pipeline
-from batchmap.runners.in_operator import NEEDS_ITS_OPERATOR, InOperator
 from batchmap.tasks import compat
 from batchmap.tasks.host import AirflowHost, run_of
 from batchmap.tasks.host.consumers import consumers_of
@@ -232,8 +231,8 @@ def check_pipeline(pipeline: object) -> Pipeline:
 
 def _defers(pipeline: Pipeline, route: str, deferrable: bool | None) -> bool:
     runner = check_pipeline(pipeline).runner_for(route, must_exist=True)
-    if isinstance(runner, InOperator):
-        raise ConfigError(NEEDS_ITS_OPERATOR)
+    if runner.needs_its_operator:
+        raise ConfigError(runner.needs_its_operator)
     if deferrable is not None:
         return deferrable and not runner.in_task
     return runner.remote and compat.conf.getboolean("operators", "default_deferrable", fallback=False)

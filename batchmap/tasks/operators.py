@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, cast
 
-from batchmap.core.driver import Driver, Progress, Wait, drive
 from batchmap.errors import BatchmapError
 from batchmap.model import Handle, Item
 from batchmap.tasks import compat
@@ -19,6 +18,8 @@ from batchmap.text import file_size, printable
 
 if TYPE_CHECKING:
     from airflow.sdk.bases.decorator import Task
+
+    from batchmap.core.driver import Driver
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,8 @@ class _Driving(Calling):
 
     def resume(self, context: Any, event: dict[str, Any] | None = None) -> dict[str, object]:
         """Airflow stores this method's name with a deferred task."""
+        from batchmap.core.driver import Progress, Wait
+
         ti, task = context["ti"], task_of(context)
         driver: Driver[Any] = self.python_callable(*self.op_args, **self.op_kwargs)
         driver.task, driver.progress = task, Progress(**event or {})
@@ -102,6 +105,8 @@ class _Driving(Calling):
         self._signalled = True
 
     def _wait_here(self, driver: Driver[Any]) -> Any:
+        from batchmap.core.driver import drive
+
         try:
             (result,) = drive([driver], self._sleep)
         except BaseException:
