@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
+import select
 import shutil
 import subprocess
 import tempfile
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -33,6 +33,7 @@ from batchmap.worker.placeholders import (
 
 _ERROR_CHARACTERS = 2000
 _KEPT_BYTES = 65_536
+_MILLISECONDS_TO_NOTICE = 100
 _NOT_FOUND = 127
 
 
@@ -76,8 +77,32 @@ class _Programs:
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[bytes]] = set()
         self._is_stopped = False
+        # Signals interrupt only the main thread, so SIGTERM cannot leave a program unrecorded in this one.
+        self._starter = ThreadPoolExecutor(1)
 
-    def start(self, arguments: Sequence[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+    def run(self, arguments: Sequence[str], env: dict[str, str]) -> tuple[int, bytearray]:
+        """The exit code, and the end of its standard error or, if that is blank, of its standard output."""
+        process = self._starter.submit(self._start, arguments, env).result()
+        relay = _Relay(process)
+        try:
+            relay.copy(until=lambda: process.poll() is not None)
+            code = process.wait()
+            # A daemon that the program started may keep the pipes open.
+            give_up_at = time.monotonic() + 1
+            relay.copy(until=lambda: time.monotonic() > give_up_at)
+        finally:
+            if relay.pipes:
+                threading.Thread(target=relay.copy, args=[lambda: False], daemon=True).start()
+        self._running.discard(process)
+        return code, relay.tails[2] if relay.tails[2].strip() else relay.tails[1]
+
+    def stop(self) -> None:
+        with self._lock:
+            self._is_stopped = True
+            running, self._running = list(self._running), set()
+        _stop(running)
+
+    def _start(self, arguments: Sequence[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
         with self._lock:
             if self._is_stopped:
                 raise Terminated
@@ -85,24 +110,41 @@ class _Programs:
                 arguments,
                 env=env,
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
+                bufsize=0,
                 # The program inherits a local job's lock, so the job counts as live even if we are killed.
                 close_fds=False,
             )
             self._running.add(process)
             return process
 
-    def wait(self, process: subprocess.Popen[bytes]) -> int:
-        code = process.wait()
-        with self._lock:
-            self._running.discard(process)
-        return code
 
-    def stop(self) -> None:
-        with self._lock:
-            self._is_stopped = True
-            running, self._running = self._running, set()
-        _stop(running)
+class _Relay:
+    """Copies a program's standard output and error to ours, and keeps the end of each."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.tails = {1: bytearray(), 2: bytearray()}
+        self.pipes = {
+            pipe.fileno(): (pipe, to) for to, pipe in enumerate((process.stdout, process.stderr), 1) if pipe
+        }
+        self._poll = select.poll()
+        for number in self.pipes:
+            self._poll.register(number, select.POLLIN)
+
+    def copy(self, until: Callable[[], bool]) -> None:
+        while self.pipes:
+            for number, _ in self._poll.poll(_MILLISECONDS_TO_NOTICE):
+                pipe, to = self.pipes[number]
+                if chunk := pipe.read(_KEPT_BYTES):
+                    self.tails[to] = (self.tails[to] + chunk)[-_KEPT_BYTES:]
+                    with suppress(OSError):  # A log that is full or closed is no fault of the file's.
+                        os.write(to, chunk)
+                else:
+                    self._poll.unregister(number)
+                    self.pipes.pop(number)[0].close()
+            if until():
+                return
 
 
 def _run_for_result(programs: _Programs, command: Sequence[str], item: WorkItem) -> Written | None:
@@ -120,47 +162,17 @@ def _run_once(
     for name, value in (FIELDS | RELATIVE_FIELDS).items():
         with suppress(Blocked):
             env[f"BATCHMAP_{name.upper()}"] = str(value(item))
-    tail: deque[int] = deque(maxlen=_KEPT_BYTES)
-    started: Future[subprocess.Popen[bytes]] = Future()
-    copier = threading.Thread(
-        target=_start_and_copy, args=(partial(programs.start, arguments, env), started, tail), daemon=True
-    )
     try:
-        try:
-            copier.start()
-        except RuntimeError as error:
-            started.set_exception(Blocked(f"Cannot start another thread ({error}). Lower --jobs."))
-        code = programs.wait(started.result())
-    except BaseException as error:
-        if not (
-            started.done() and started.exception() is error
-        ):  # A failure to start stops no other program.
-            programs.stop()
+        code, tail = programs.run(arguments, env)
+    except (Terminated, KeyboardInterrupt):
+        programs.stop()  # Now, while its files are still there.
         raise
-    copier.join(timeout=1)  # A daemon that the program started may keep the pipe open.
     if code:
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        said = without_secrets(bytes(tail).decode(errors="replace"), len(tail) == _KEPT_BYTES).strip()
+        said = without_secrets(tail.decode(errors="replace"), len(tail) == _KEPT_BYTES).strip()
         if len(said) > _ERROR_CHARACTERS:
             said = "…" + said[1 - _ERROR_CHARACTERS :]
         raise BatchmapError(f"{PurePosixPath(command[0]).name} {how}" + (f": {said}" if said else "."))
-
-
-def _start_and_copy(
-    start: Callable[[], subprocess.Popen[bytes]], started: Future[subprocess.Popen[bytes]], tail: deque[int]
-) -> None:
-    """Start the program and relay its stderr. In a thread, so that SIGTERM cannot leave a program unrecorded."""
-    try:
-        process = start()
-    except BaseException as error:
-        started.set_exception(error)
-        return
-    started.set_result(process)
-    assert process.stderr is not None
-    with process.stderr as pipe:
-        while chunk := os.read(pipe.fileno(), _KEPT_BYTES):
-            tail.extend(chunk)
-            os.write(2, chunk)
 
 
 def _stop(processes: Iterable[subprocess.Popen[bytes]]) -> None:
