@@ -1,9 +1,11 @@
 """What the Terraform would make, on the fakes."""
 
+import re
 import sys
 from contextlib import ExitStack
 
 from batchmap.testing import FakeCloudRun, FakeGcs, FakePubSub
+from batchmap.testing.roles import PERMISSIONS
 from tests.terraform.configuration import AIRFLOW, Configuration
 
 FAKED_GRANTS = r"google_(storage_bucket|cloud_run_v2_job|pubsub_\w+)_iam_member"
@@ -55,6 +57,12 @@ class Cloud(ExitStack):
         for address, body in self.terraform.resources(FAKED_GRANTS).items():
             if address == self.without:
                 continue
+            if own := re.search(r"google_project_iam_custom_role\.\w+", body["role"]):
+                # The fakes know only predefined roles, so one with just these permissions stands in.
+                wanted = set(map(self.terraform.value, self.terraform.blocks[own[0]]["permissions"]))
+                body = body | {
+                    "role": next(f'"{role}"' for role in PERMISSIONS if PERMISSIONS[role] == wanted)
+                }
             grant = {key: self.terraform.value(value) for key, value in body.items()}
             if "bucket" in grant:
                 fake, on = self.gcs, grant["bucket"]

@@ -14,9 +14,19 @@ resource "google_cloud_run_v2_job_iam_member" "airflow_watches" {
   member   = local.airflow
 }
 
+# A role of its own, as Airflow may already be a viewer of this bucket, and a destroy would take that away.
+# If the uploads bucket is in another project, name that project here.
+resource "google_project_iam_custom_role" "reader" {
+  project     = var.project
+  role_id     = "batchmap_${replace(var.job_account, "-", "_")}"
+  title       = "Read the uploads of ${var.job}"
+  permissions = ["storage.objects.get", "storage.objects.list"]
+  depends_on  = [google_project_service.apis]
+}
+
 resource "google_storage_bucket_iam_member" "airflow_lists_uploads" {
   bucket = var.uploads_bucket
-  role   = "roles/storage.objectViewer"
+  role   = google_project_iam_custom_role.reader.name
   member = local.airflow
 }
 
