@@ -42,6 +42,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Seconds for which an upload may stall and still go on, where the service shows it as a whole file.
+_LONGEST_PAUSE = 300.0
+
 
 class Files:
     """Files in Cloud Storage, S3, an SFTP server or a local folder that match a glob.
@@ -52,7 +55,8 @@ class Files:
             templates, such as `gs://logs/{{ ds }}/*.json`.
         exclude: Globs to leave out, relative to the pattern's fixed folder. One with no slash
             applies at any depth.
-        min_age: Leave a file until it is this old, for writers that are not atomic.
+        min_age: Leave a file until it is this old, for writers that are not atomic. By default 0, but 5
+            minutes on SFTP without `ready_when`.
         ready_when: A file waits until these companions lie beside it: a name such as `{stem}.json`,
             `{name}.done` or `_SUCCESS`, or a list of them. Files with such names are never items.
         on_overwrite: Whether a new version of a finished file is new work.
@@ -77,7 +81,7 @@ class Files:
         pattern: str | os.PathLike[str],
         *,
         exclude: str | Sequence[str] = (),
-        min_age: Duration = 0,
+        min_age: Duration | None = None,
         ready_when: str | Sequence[str] | None = None,
         on_overwrite: Literal["rerun", "ignore"] = "rerun",
         events: PubSub | None = None,
@@ -98,7 +102,7 @@ class Files:
         self.exclude = as_globs(exclude)
         if any(map(TEMPLATE.search, self.exclude)):
             raise ConfigError("exclude= cannot hold a template. Put the template in the pattern.")
-        self.min_age = parse_duration(min_age, "min_age=")
+        self.min_age = None if min_age is None else parse_duration(min_age, "min_age=").total_seconds()
         self.ready_when = checked_ready_when(ready_when, self.pattern)
         self.on_overwrite = on_overwrite
         self.events = checked_events(events)
@@ -131,12 +135,13 @@ class Files:
         )
         by_interval = bool(DATE_VARIABLE.search(self.pattern))
         self._refuse_what_the_service_lacks(shape)
+        pause = _LONGEST_PAUSE if service_of(shape).shows_uploads and not self.ready_when else 0.0
         is_template = TEMPLATE.search(move_to := self.move_to or "")
         spec = SourceSpec(
             self.pattern,
             shape,
             tuple(self.exclude),
-            self.min_age.total_seconds(),
+            pause if self.min_age is None else self.min_age,
             self.on_overwrite,
             by_interval,
             ready_when=self.ready_when,

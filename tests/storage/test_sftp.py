@@ -67,7 +67,7 @@ class Partner:
         self.seen.append(item.open().read())
 
     def pipeline(self, runner=None, glob="**/*.csv", **options):
-        source = Files(f"{self.url}/{glob}", **options)
+        source = Files(f"{self.url}/{glob}", **{"min_age": 0} | options)
         return Pipeline(
             "drop", source=source, runner=runner or InTask(self.read), ledger=self.ledger, retry_delay=0
         )
@@ -334,11 +334,13 @@ class TestUploadsInProgress:
             assert partner.pipeline().run().done == 1
         assert partner.seen[-1] == b"half and the rest"
 
-    def test_min_age(self, partner):
+    def test_by_default_one_that_may_only_have_paused_is_left_for_later(self, partner):
         partner.put("young.csv", b"young")
         os.utime(partner.put("old.csv", b"old"), (time.time() - 600,) * 2)
         os.utime(partner.put("ahead.csv", b"ahead"), (time.time() + 60,) * 2)
-        partner.pipeline(min_age="5m").run()
+        Pipeline(
+            "drop", source=Files(f"{partner.url}/*"), runner=InTask(partner.read), ledger=partner.ledger
+        ).run()
         assert partner.seen == [b"old"]
 
 
@@ -369,7 +371,7 @@ class TestFaults:
     def test_a_login_that_stops_working_loses_nothing_and_is_not_hammered(self, partner, key, said):
         for number in range(40):
             partner.put(f"{number}.csv")
-        source, runner = Files(f"{partner.url}/*"), InTask(partner.read, jobs=4)
+        source, runner = Files(f"{partner.url}/*", min_age=0), InTask(partner.read, jobs=4)
         pipeline = Pipeline("drop", source=source, runner=runner, ledger=partner.ledger, files_per_job=40)
         steps = pipeline.steps()
         steps.discover(run := Run("first"))
@@ -437,7 +439,7 @@ class TestRunners:
             assert result.exit_code == 0, result.output
             return result.output
 
-        partner.put("x/a.csv")
+        os.utime(partner.put("x/a.csv"), (time.time() - 600,) * 2)
         run = ["run", "drop", f"{partner.url}/**.csv", "--output", f"{tmp_path}/out/{{relpath}}"]
         batchmap(*run, "--", "cp", "{path}", "{out}")
         assert (tmp_path / "out/x/a.csv").read_bytes() == b"rows"
@@ -456,7 +458,7 @@ def size(item):
 runners = {{"here": InTask(size, jobs=2), "local": Local(["sh", "-c", 'env > "$1" && cat "$0"', "{{path}}", {env!r}])}}
 with DAG("drop", schedule=None):
     for name, runner in runners.items():
-        tasks.process(Pipeline(name, source=Files({pattern!r}, conn_id="partner"), runner=runner))
+        tasks.process(Pipeline(name, source=Files({pattern!r}, conn_id="partner", min_age=0), runner=runner))
 """
 
 
