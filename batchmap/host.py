@@ -153,6 +153,10 @@ class Host:
         """Whether the run is known to have had the tasks that hand results on, and one did not succeed."""
         return False
 
+    def next_run_at(self) -> datetime | None:
+        """A time by which the schedule will have started another run. None where there is no schedule."""
+        return None
+
     def run_has_ended(self, run: Run) -> bool:
         pid, _, machine = (run.process or "").partition("@")
         if machine != socket.gethostname():

@@ -200,6 +200,10 @@ class Page(NamedTuple):
     known: int = 0
 
 
+class Mismatch(str):
+    """The hint for a pattern that matches none of the files in its own folder. An empty folder's is plain text."""
+
+
 @dataclass
 class Discovery:
     """What one listing found."""

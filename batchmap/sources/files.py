@@ -17,7 +17,7 @@ from batchmap.clouds.pubsub import Subscription
 from batchmap.errors import ConfigError
 from batchmap.host import Host
 from batchmap.limits import bare
-from batchmap.model import ANY_VERSION, Item, Page, Period, Run, Tick
+from batchmap.model import ANY_VERSION, Item, Mismatch, Page, Period, Run, Tick
 from batchmap.sources.archive import as_delay, as_folder, check_target
 from batchmap.sources.companions import checked_ready_when, ready_when_of
 from batchmap.sources.patterns import (
@@ -267,9 +267,13 @@ def explain_no_match(pattern: Pattern, nearby: Iterator[str]) -> str | None:
         return None
     shown = ", ".join(keys[:_NAMES_SHOWN]) + (", …" if len(keys) > _NAMES_SHOWN else "")
     glob = pattern.glob.removesuffix("{,/**}")
-    return printable(
-        f"Nothing matched {pattern.root}{glob}, but there are files: {shown}. {_advise(pattern, keys)}"
+    hint = f"Nothing matched {pattern.root}{glob}, but there are files: {shown}. {_advise(pattern, keys)}"
+    # A template in the name, such as a date, is meant to leave out the folder's other files. So is exclude=.
+    own = pattern.prefix if pattern.fixed_root == pattern.root else pattern.folder
+    strays = (
+        key for key in keys if key.startswith(own) and not pattern.includes(key.removeprefix(pattern.root))
     )
+    return Mismatch(printable(hint)) if any(strays) else printable(hint)
 
 
 def _advise(pattern: Pattern, keys: list[str]) -> str:

@@ -95,6 +95,12 @@ pipelines = Table(
     Column("events_trouble", Json),
     # While files that were done earlier are being given to-dos: the last key that was scanned.
     Column("tidy_scan", Text),
+    # What the last listing said, if the pattern matched none of the files in its folder.
+    Column("no_match", Text),
+    # By the schedule of the DAG that ran last. Empty if it has none.
+    Column("next_run_at", Utc),
+    # What `listings` was at the last pruning.
+    _counter("pruned_listings"),
 )
 
 sources = Table(
@@ -143,6 +149,8 @@ periods = Table(
     Column("error", Text),
     Index("batchmap_periods_by_pattern", "source_id", "pattern", unique=True),
     Index("batchmap_periods_by_date", "pipeline_id", "date"),
+    _partial("batchmap_periods_failing", "source_id", where="error IS NOT NULL"),
+    Index("batchmap_periods_due", "source_id", "next_look_at"),
 )
 
 # With events=: a name to recheck, because no further message may announce it. One is a file younger than min_age=.
@@ -213,6 +221,9 @@ runs = Table(
     Column("discovery_note", Text),
     Column("claim_note", Text),
     Index("batchmap_runs_by_name", "pipeline_id", "name", "dag_id", unique=True),
+    Index("batchmap_runs_by_pipeline", "pipeline_id", "id"),
+    Index("batchmap_runs_by_dag", "pipeline_id", "dag_id", "id"),
+    Index("batchmap_runs_by_claim", "pipeline_id", "claimed_at"),
     _partial("batchmap_runs_handing_off", "pipeline_id", where="hand_off IS NOT NULL"),
 )
 # For each step of a run, the columns of its proof and its note.

@@ -25,6 +25,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "before_requeue": sa.Text(),
         "put_off_at": TIME,
     },
+    "pipelines": {"no_match": sa.Text(), "next_run_at": TIME},
     "executions": {"release": sa.Text()},
     "events": {"release": sa.Text()},
     "companions": {"modified_at": TIME},
@@ -33,7 +34,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
 COUNTERS = {
     "runs": ["moved", "deleted"],
     "batches": ["skipped", "put_off", "priority"],
-    "pipelines": ["results_made"],
+    "pipelines": ["results_made", "pruned_listings"],
 }
 
 
@@ -49,6 +50,15 @@ def upgrade() -> None:
     op.execute("UPDATE batchmap_todos SET since = done_at")
     op.drop_index("batchmap_todos_queue")
     op.create_index("batchmap_todos_queue", "batchmap_todos", ["pipeline_id", "tried_at", "since"])
+    op.create_index("batchmap_runs_by_pipeline", "batchmap_runs", ["pipeline_id", "id"])
+    op.create_index("batchmap_runs_by_dag", "batchmap_runs", ["pipeline_id", "dag_id", "id"])
+    op.create_index("batchmap_runs_by_claim", "batchmap_runs", ["pipeline_id", "claimed_at"])
+    op.create_index("batchmap_periods_due", "batchmap_periods", ["source_id", "next_look_at"])
+    _index_where_set("batchmap_periods_failing", "batchmap_periods", ["source_id"], "error")
+    op.execute(
+        "UPDATE batchmap_pipelines SET pruned_listings = listings - "
+        "(SELECT count(*) FROM batchmap_runs WHERE pipeline_id = batchmap_pipelines.id)"
+    )
     _index_where_set("batchmap_runs_handing_off", "batchmap_runs", ["pipeline_id"], "hand_off")
     _index_where_set("batchmap_items_doubts", "batchmap_items", ["pipeline_id", "doubt"], "doubt")
     _index_where_set("batchmap_items_archived", "batchmap_items", ["pipeline_id", "moved_to"], "moved_to")
