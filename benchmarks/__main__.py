@@ -33,6 +33,7 @@ BENCHMARKS = {
     "run": "benchmarks.run_command:measure",
     "interfaces": "benchmarks.interfaces:measure",
     "wake": "benchmarks.wake:measure",
+    "heavy-files": "benchmarks.heavy_files:measure",
     "end-to-end": "benchmarks.end_to_end:measure",
 }
 

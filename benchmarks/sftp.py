@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -20,12 +21,17 @@ FILES, FOLDERS, SIZE = 10_000, 100, 50_000_000
 
 
 def measure() -> Iterator[str]:
-    with TemporaryDirectory() as name, Sshd(Path(name, "sshd"), round_trip=0.05) as server:
-        login = {"LOGIN": server.user, "KEY_FILE": str(server.key_file), "HOST_KEY": server.host_key}
-        with patch.dict(os.environ, {f"BATCHMAP_SOURCE_{field}": text for field, text in login.items()}):
-            yield _listing(server, Path(name, "flat"), 1)
-            yield _listing(server, Path(name, "spread"), FOLDERS)
-            yield _download(server, Path(name))
+    with TemporaryDirectory() as name, Sshd(Path(name, "sshd"), round_trip=0.05) as server, logged_in(server):
+        yield _listing(server, Path(name, "flat"), 1)
+        yield _listing(server, Path(name, "spread"), FOLDERS)
+        yield _download(server, Path(name))
+
+
+@contextmanager
+def logged_in(server: Sshd) -> Iterator[dict[str, str]]:
+    login = {"LOGIN": server.user, "KEY_FILE": str(server.key_file), "HOST_KEY": server.host_key}
+    with patch.dict(os.environ, env := {f"BATCHMAP_SOURCE_{field}": text for field, text in login.items()}):
+        yield env
 
 
 def _listing(server: Sshd, root: Path, folders: int) -> str:

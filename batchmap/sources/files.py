@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from batchmap.clouds.aws import AwsAccess
 from batchmap.clouds.gcp import GoogleAccess, as_chain, billing_project
-from batchmap.clouds.pubsub import Subscription
 from batchmap.errors import ConfigError
 from batchmap.host import Host
 from batchmap.limits import bare
@@ -38,6 +37,7 @@ from batchmap.text import printable, unquoted
 from batchmap.text.times import Duration, parse_duration
 
 if TYPE_CHECKING:
+    from batchmap.clouds.pubsub import Subscription
     from batchmap.storage.gcs import GcsStorage
 
 log = logging.getLogger(__name__)
