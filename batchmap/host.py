@@ -62,6 +62,8 @@ class Host:
 
     # False once a function has asked that its task is not tried again.
     allows_retry = True
+    # Of the Airflow task that this is in.
+    try_number: int | None = None
     # False where some Variables and connections cannot be read, so that a missing one proves nothing.
     sees_all_settings = True
 

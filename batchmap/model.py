@@ -279,6 +279,8 @@ class Ending:
     started: bool = True
     # The container image, from a service that knows it only once the execution runs.
     image: str | None = None
+    # When it ended, if the runner can tell. It may be read long afterwards.
+    at: datetime | None = None
 
 
 class RetryPolicy(NamedTuple):

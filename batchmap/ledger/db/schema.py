@@ -294,6 +294,10 @@ executions = Table(
     Column("problem", Text),
     Column("problem_at", Utc),
     Column("ended_at", Utc),
+    # When the job itself stopped, if its runner could tell. `ended_at` is when that was recorded.
+    Column("finished_at", Utc),
+    # The try of its Airflow task whose log tells of it.
+    Column("task_try", Integer),
     Column("outcome", Text),
     Column("error", Text),
     Column("cleared_at", Utc),
@@ -362,7 +366,7 @@ items = Table(
     Column("result_priority", Integer),
     # Of its latest attempt.
     Column("release", Text),
-    # JSON. While it waits because of a requeue: how it stood before.
+    # JSON. While it waits because of a requeue, or a person has skipped it: how it stood before.
     Column("before_requeue", Text),
     # Since when its job has been putting it off.
     Column("put_off_at", Utc),
@@ -476,7 +480,7 @@ todos = Table(
     sqlite_autoincrement=True,
 )
 
-# A requeue or skip that was carried out, so that repeating the request changes nothing.
+# A person's preview, or a change that was carried out, so that repeating the request changes nothing.
 requests = Table(
     "batchmap_requests",
     metadata,

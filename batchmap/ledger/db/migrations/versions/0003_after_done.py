@@ -26,7 +26,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "put_off_at": TIME,
     },
     "pipelines": {"no_match": sa.Text(), "next_run_at": TIME},
-    "executions": {"release": sa.Text()},
+    "executions": {"release": sa.Text(), "finished_at": TIME, "task_try": sa.Integer()},
     "events": {"release": sa.Text()},
     "companions": {"modified_at": TIME},
     "todos": {"since": TIME, "held_by": sa.Text(), "held_for": sa.Text()},
