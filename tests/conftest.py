@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -20,6 +21,8 @@ for name in list(os.environ):
     ):
         del os.environ[name]
 os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
+# A shell starts a background job with SIGINT ignored, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests start hundreds of Python processes, and each would compile Airflow or the clients anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["PATH"] = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"  # noqa: PTH120

@@ -164,10 +164,7 @@ def test_a_missing_bucket_is_named(cloud, file):
 
 
 @only_gcs
-def test_a_signal_does_not_wait_for_the_slices(cloud, data, request):
-    # A shell starts a background job with SIGINT ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_a_signal_does_not_wait_for_the_slices(cloud, data):
     cloud.record(data)
     released, main = threading.Event(), threading.get_ident()
     held = []
