@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections import Counter
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -14,9 +15,23 @@ import pytest
 from google.api_core.exceptions import from_http_status
 from requests import Response
 
+from batchmap.text.error_groups import joined
 from batchmap.text.error_kinds import gist_of, group_of
 
 NAMES = ["report.dat", "Bob's bad trip (2).dat", "données été.dat", "data.dat", "404.dat", "holiday.dat"]
+
+
+def kinds_by_group(failures):
+    """The kinds in each group, given each failure's kind, error and key."""
+    signatures = [group_of(error, key) for _, error, key in failures]
+    examples = {signature: each[1:] for signature, each in zip(signatures, failures, strict=True)}
+    groups = joined(
+        dict(Counter(signatures).most_common()), lambda asked: {each: examples[each] for each in asked}
+    )
+    return sorted(
+        sorted({each[0] for signature, each in zip(signatures, failures, strict=True) if signature in its})
+        for its in groups.values()
+    )
 
 
 def refused(status, path):
@@ -57,15 +72,14 @@ HANDLERS = [
 
 
 def test_python_errors(tmp_path):
-    groups = [set() for _ in HANDLERS]
+    failures = []
     for n, name in enumerate(NAMES):
         (path := tmp_path / name).write_text("text")
-        for handler, its in zip(HANDLERS, groups, strict=True):
+        for kind, handler in enumerate(HANDLERS):
             with pytest.raises(Exception) as caught:
                 handler(path, n)
-            its.add(group_of(f"{caught.typename}: {caught.value}", str(path)))
-    assert [len(its) for its in groups] == [1] * len(HANDLERS)
-    assert len(set.union(*groups)) == len(HANDLERS)
+            failures.append((kind, f"{caught.typename}: {caught.value}", str(path)))
+    assert kinds_by_group(failures) == [[kind] for kind in range(len(HANDLERS))]
 
 
 def test_other_programs(tmp_path):
@@ -76,15 +90,15 @@ def test_other_programs(tmp_path):
         (["tar", "tf"], lambda n: b"plain" * (300 + n)),
         ([sys.executable, "-Sc", "import sys; int(open(sys.argv[1]).read())"], lambda n: b"w" * (n + 1)),
     ]
-    found = set()
+    failures = []
     for n, name in enumerate(NAMES):
         for kind, (command, content) in enumerate(kinds):
             (path := tmp_path / name).write_bytes(content(n))
             done = subprocess.run([*command, path], capture_output=True, text=True)
-            found.add(
-                (kind, group_of(f"job exited with code {done.returncode}: {done.stderr.strip()}", str(path)))
+            failures.append(
+                (kind, f"job exited with code {done.returncode}: {done.stderr.strip()}", str(path))
             )
-    assert len(found) == len({group for _, group in found}) == len(kinds)
+    assert kinds_by_group(failures) == [[kind] for kind in range(len(kinds))]
 
 
 def test_a_killed_program_is_known_by_its_signal_and_not_by_what_it_was_saying():

@@ -1,129 +1,150 @@
-"""Telling kinds of error apart, whatever the file, address or number that each one names.
+"""What one error shows of its kind, by the shape of its text, in any language.
 
-An error is often the tail of a program's log. Its kind is how the program ended, its first and last
-complaints and its last line, each without its values. Status and exit codes are not values.
+Values are surely not the cause: the file's name, paths, numbers, banners and echoed input. Details may or may not be:
+quotations, codes and short indented blocks. The rest is the frame. `error_groups` decides what the details mean.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
-import unicodedata
-from http import HTTPStatus
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 from urllib.parse import quote
 
-GROUP_ID = re.compile(r"g[0-9a-f]{10}")
+from batchmap.text import spellings
+
+# A signature is a hash of the frame and then one of the details. The second has only 1,000 values, so that a million
+# errors that each quote another value are quick to count.
+GROUP_ID = re.compile(r"g[0-9a-f]{13}")
+FRAME = slice(11)
 _LONGEST_GIST = 300
-# The worker keeps the last 2,000 characters of a log, so a text this long may start in mid-line.
-_MAY_BE_CUT = 1900
-# Replaces a name or a quotation. It is a digit, because `_without_values` drops every word that has one.
-_VALUE = "0"
+_LINES_IN_A_GIST = 3
 # The number of SIGABRT.
 _ABORT = "6"
 
-_ENDING = re.compile(r"\S+ (?:exited with code \d+|was killed by signal (?P<signal>\d+))(?:: |\.$)")
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_COMPLAINT = re.compile(
-    r"(?:error|exception)s?\b|\b(?:fail(?:ed|s|ure)?|fatal|panic(?:ked)?|abort(?:ed|ing)?|invalid|illegal|bad"
-    r"|corrupt(?:ed)?|denied|refused|forbidden|missing|unable|unknown|unexpected|unsupported|timed out|timeout"
-    r"|out of|too|no|not|cannot)\b|n't\b",
-    re.IGNORECASE,
+_ENDING = re.compile(r"(\S+ (?:exited with code \d+|was killed by signal (?P<signal>\d+)))(?:: |\.$)")
+_NOISE = re.compile(
+    r"""\A….*\n                              # a line whose start was cut off
+    | \x1b\[[0-9;?]*[A-Za-z]                 # a colour
+    | ^.*\r(?=[^\n])                         # progress that was written over
+    | ^.*(?:©|\([cC]\)\ \d{4}).*\n           # a banner
+    | (?<=\n).*\n[ \t]*[-.~]*\^[~^]*[ \t]*$  # input, echoed above a caret
+    | (?<=\n)[ \t]*\d+\ \|.*                 # or beside its line's number
+    | \[[^][\n]*\ @\ (?:0x)?[0-9a-f]+\]\ ?   # the part that speaks, as in "[mp3 @ 0x55d0]"
+    """,
+    re.MULTILINE | re.VERBOSE,
 )
-_WARNING = re.compile(r"warning\b|\b(?:WARN|INFO|DEBUG)\b", re.IGNORECASE)
-_CODE = re.compile(
-    r"\b(?:(?:exit(?:ed)?(?: with)?|return|error)[ _]?(?:code|status)|signal|errno)[ :=]{1,3}(-?\d{1,3})\b"
-    r"|(?:\b(?:http(?:/[\d.]+)?|status|error|returned|response|occurred)|code|HTTPError)\W{1,4}([45]\d\d)\b"
-    r"|\b(?:failed|with):? ([45]\d\d)(?! ?\w|[.,]\d)"
-    rf"|\b([45]\d\d) (?:(?:Client|Server) Error|GET|PUT|POST|HEAD|{'|'.join(each.phrase for each in HTTPStatus)})\b",
-    re.IGNORECASE,
+# An indented block that the program went on from. A long one is a stack or a description of the input, and a short
+# one under a heading may be.
+_LONG_BLOCK = re.compile(r"^(?:[ \t]+(?![-*\s]).*\n){4,}(?=\S)", re.MULTILINE)
+_SHORT_BLOCK = re.compile(r"(?<=:\n)((?:[ \t]+(?![-*\s]).*\n){2,3})(?=\S)")
+_TOKEN = re.compile(
+    r"""(?P<frame>(?i:code|status|errno|signal|http(?:/[\d.]+)?|http\ ?error)["']?[ :=]{1,3}-?\d{1,5}\b
+        | (?:(?i:message|msg|reason|error|code)["']?[:=]\ ?(?=")|(?<=")error":\ ?|(?<=Error)\()["'])
+    | (?P<value>(?:\b\w+://|(?<![\w/])[.~]*/)[^\s"'`,;)\]]*[\w/\0]
+        | (?<![\w.+\0-])[\w.+\0-]+(?:(?:/[\w.+\0-]+){2,}|@[\w.-]+|\.[a-z][a-z\d]{0,3}\b(?![.(]\w))
+        | \b(?:[A-Z][a-z]{2},?\ +){1,2}\d\d?\b(?:\ [A-Z][a-z]{2}\ \d{4})?(?=\ \d\d:\d\d)
+        | \0 | \bN/A\b)
+    | (?P<quoted>(?<![A-Za-z\d])b?(?:"(?:\\.|[^"\\]){0,400}"|[`'](?:\\.|[^\\]){0,400}?[`'](?![A-Za-z\d/]))
+        | [\u2018“„«»「][^\u2018\u2019“”«»」]{0,400}[\u2019“”«»」])
+    | (?P<code>(?<![\w.:-])[45]\d\d\b(?![.:]\d)|\b(?![a-f\d]+\b)[A-Za-z]{1,5}-?\d{1,5}\b)
+    | (?P<number>(?![A-Za-z\d]*(?:Error|Exception))[A-Za-z]*\d[A-Za-z\d_]*(?:-[A-Za-z\d]+)*(?:\ ?[kKMGT]i?B\b)?)
+    | [A-Za-z_][A-Za-z\d_']*(?<!') | [^\W\dA-Za-z_]+
+    """,
+    re.VERBOSE,
 )
-_QUOTED = re.compile(
-    r"""(?P<message>(?:["']\w*)?(?:(?:message|msg|reason|detail)["']?|error["'])\s?[:=]\s?|(?<!Key)(?:Error|Exception)\()?"""
-    r"""(?<!\w)b?(?:"(?:\\.|[^"\\])*"|[`'](?:\\.|[^\\])*?[`'](?!\w)|\u2018[^\u2019]*\u2019|\u201c[^\u201d]*\u201d)"""
-)
-# Such as ffmpeg's "[mp3 @ 0x55d0]", which names the part that speaks.
-_SPEAKER = re.compile(r"\[[^][]* @ (?:0x)?[0-9a-f]+\]")
-_TOKEN = re.compile(r"[^\s,;=()\[\]{}<>]+")
-_IS_VALUE = re.compile(r"\d(?!\w*(?:Error|Exception))|^\W*(?:/|tmp)|/.*/|[\\@]|\w\.[A-Za-z]{1,4}\W*$")
-_UNIT_OR_DATE = re.compile(
-    r"[kmgt]?i?b|byte|m?|sec|second|minute|hour|am|pm|mon|tue|wed|thu|fri|sat|sun"
-    r"|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-)
-# A file called data.csv must not turn "invalid data" into another kind.
-_COMMON_WORD = re.compile(
-    r"an?|in|is|of|on|to|the|data|file|input|output|video|audio|image|stream|format|header|index|empty|read"
-    r"|open|line|value|key|type|size|permission|directory|end|found",
-    re.IGNORECASE,
-)
+
+
+class Line(NamedTuple):
+    text: str
+    # Its words, with one # for each run of values and details.
+    frame: str
+    details: str
 
 
 def group_of(error: str | None, key: str = "") -> str:
-    """The id that all errors of this kind share. `key` is the item that the error is about."""
-    ending, lines = _telling_lines(error or "", key)
-    kind = "\n".join([ending, *dict.fromkeys(_without_values(bare) for _, bare in lines)])
-    return "g" + hashlib.sha256(kind.encode(errors="replace")).hexdigest()[:10]
+    """The error's signature, which the ledger stores. `key` is the item that the error is about."""
+    ending, lines = parsed(error, key)
+    details = sorted({line.details for line in lines} - {""})
+    return f"g{digest(ending, frame_of(lines))[:10]}{int(digest(*details), 16) % 1000:03}"
 
 
 def gist_of(error: str | None, key: str = "") -> str:
-    """One line of an error: what tells its kind, in its own words."""
-    ending, lines = _telling_lines(error or "", key)
-    said = list(dict.fromkeys(" ".join(_SPEAKER.sub("", line).split()) for line, _ in lines))
-    room = _LONGEST_GIST // max(len(said), 1)
-    said = [line if len(line) <= room else f"{line[: room // 2]}…{line[-room // 2 :]}" for line in said]
-    return (ending + " … ".join(said)).strip() or "No error was recorded."
+    """One line that gives an error's cause, in its own words."""
+    return gists_of([(error, key)])[0]
 
 
-def _telling_lines(error: str, key: str) -> tuple[str, list[tuple[str, str]]]:
-    """How the program ended, and the lines that tell why: each as it is, and without names and quotations."""
-    ending = _ENDING.match(error)
-    text = _COLOUR.sub("", error[ending.end() if ending else 0 :])
-    lines = [line for line in text.splitlines() if any(map(str.isalnum, line))]
-    if ending and len(text) > _MAY_BE_CUT:
-        lines = lines[1:] or lines
-    # Indented lines are a traceback's frames, or a description of the input.
-    lines = [line for line in lines if not line[0].isspace()] or lines
-    names = _names_of(key)
-    pairs = [(line, _without_names(line, names)) for line in lines]
-    complaints = [each for each in pairs if _is_complaint(each[1])]
-    # A signal stops a program in the middle of whatever it was saying. Only its own abort has a cause there.
-    if ending and ending["signal"]:
-        return ending[0].removesuffix(": ").removesuffix(".") + ". ", complaints[-1:] * (
-            ending["signal"] == _ABORT
+def gists_of(errors: Sequence[tuple[str | None, str]]) -> list[str]:
+    """For each error and its key, one line of what the fewest of the others say too."""
+    read = [parsed(*each) for each in errors]
+    frames = Counter(frame for _, lines in read for frame in {line.frame for line in lines})
+    wholes = Counter(whole for _, lines in read for whole in {line[1:] for line in lines})
+    gists = []
+    for ending, lines in read:
+        said = list({line[1:]: line for line in lines}.values())
+        # A heading says less than what follows it, and an indented line less than the line that it explains.
+        ranks = {
+            line: (wholes[line[1:]] if frames[line.frame] == len(read) else 1, frames[line.frame])
+            for line in said
+        }
+        best = [line for line in said if ranks[line] == min(ranks.values())]
+        best = [line for line in best if line.frame and not line.text.endswith(":")] or best
+        best = best if len(best) <= _LINES_IN_A_GIST else [best[0], *best[1 - _LINES_IN_A_GIST :]]
+        words = " … ".join(_shortened(line.text, _LONGEST_GIST // len(best)) for line in best)
+        gists.append(
+            f"{ending}: {words}" if ending and words else words or f"{ending or 'No error was recorded'}."
         )
-    return ending[0] if ending else "", [*complaints[:1], *complaints[-1:], *pairs[-1:]]
+    return gists
 
 
-def _is_complaint(line: str) -> bool:
-    words = _without_values(line) if _COMPLAINT.search(line) else ""
-    return bool(_COMPLAINT.search(words)) and not _WARNING.search(words)
+def parsed(error: str | None, key: str) -> tuple[str, list[Line]]:
+    """How the program ended, and each line that may tell why."""
+    text = (error or "").replace("\r\n", "\n")
+    if ending := _ENDING.match(text):
+        # A signal stops a program in the middle of whatever it was saying. Only its own abort has a cause there.
+        text = text[ending.end() :] if ending["signal"] in (None, _ABORT) else ""
+    text = re.sub(r"\n\s*\n", "\n", _NOISE.sub("", text)).strip("\n")
+    names, parts = _names_of(key), _SHORT_BLOCK.split(_LONG_BLOCK.sub("", text))
+    lines = [_line(line, names, at % 2 == 1) for at, part in enumerate(parts) for line in part.splitlines()]
+    return ending[1] if ending else "", [line for line in lines if any(map(str.isalnum, line.text))]
+
+
+def frame_of(lines: Sequence[Line]) -> str:
+    """Neither the order of lines counts, nor how often one comes."""
+    return " \n ".join(sorted({line.frame for line in lines} - {"", "#"}))
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
+
+
+def _line(text: str, names: list[str], is_detail: bool) -> Line:
+    bare = text
+    for name in names:
+        bare = bare.replace(name, "\0")
+    frame, details = [""], []
+    for token in _TOKEN.finditer(bare):
+        # "1 row" and "2 rows" are alike.
+        word = "#" if token.lastgroup not in (None, "frame") else token[0].removesuffix("s") or "s"
+        frame += [word] * (word != "#" or frame[-1] != "#")
+        if token.lastgroup == "code" or (token.lastgroup == "quoted" and not re.search("[\0/]", token[0])):
+            details.append(token[0])
+    words = " ".join(frame[1:])
+    return Line(text, "", words) if is_detail else Line(text, words, " ".join(details))
 
 
 def _names_of(key: str) -> list[str]:
     """The ways in which a program may name the item, the longest first."""
     *folders, name = key.rstrip("/").split("/")
-    names = {key, name, name.rpartition(".")[0], name.partition(".")[0], *(f for f in folders if " " in f)}
-    names |= {quote(name, errors="replace"), *(unicodedata.normalize("NFC", each) for each in names)}
-    # A number is dropped anyway, and a file called 404.html must not hide a status.
-    telling = (each for each in names if each.strip() and not each.isdigit())
-    own = (each for each in telling if not (_COMMON_WORD.fullmatch(each) or _COMPLAINT.fullmatch(each)))
+    # A plain word or number may be the program's own: map.mp4 must not change "Stream map", nor 404.html a status.
+    parts = [name.rpartition(".")[0], name.partition(".")[0], *(each for each in folders if " " in each)]
+    names = [key, name, quote(name, errors="replace"), *parts]
+    own = {form for each in names if not re.fullmatch(r"[A-Za-z]*|\d*|\W*", each) for form in spellings(each)}
     return sorted(own, key=lambda each: (-len(each), each))
 
 
-def _without_names(line: str, names: list[str]) -> str:
-    for name in names:
-        at = line.find(name)
-        while at >= 0:
-            end = at + len(name)
-            if not (line[at - 1 : at].isalnum() or line[end : end + 1].isalnum()):
-                line = line[:at] + _VALUE + line[end:]
-            at = line.find(name, at + 1)
-    return line
-
-
-def _without_values(line: str) -> str:
-    codes = dict.fromkeys("".join(found) for found in _CODE.findall(line))
-    line = _QUOTED.sub(lambda found: found[0] if found["message"] else _VALUE, _SPEAKER.sub("", line))
-    kept = " ".join(token for token in _TOKEN.findall(line) if not _IS_VALUE.search(token))
-    # "1 row" and "2 rows" are alike.
-    words = (word.removesuffix("s") for word in re.findall(r"\w+(?:'t)?", kept.lower()))
-    return " ".join([*(word for word in words if not _UNIT_OR_DATE.fullmatch(word)), *codes])
+def _shortened(line: str, room: int) -> str:
+    line = " ".join(line.split())
+    return line if len(line) <= room else f"{line[: room // 2]}…{line[-room // 2 :]}"
