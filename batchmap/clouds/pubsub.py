@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchmap.chunks import chunks
 from batchmap.clouds.gcp import GoogleAccess, explained
-from batchmap.errors import BatchmapError, missing_extra
+from batchmap.errors import Unavailable, missing_extra
 
 if TYPE_CHECKING:
     from google.pubsub_v1 import SubscriberClient
@@ -25,9 +24,14 @@ MOST_A_PULL = 1000
 _IDS_A_REQUEST = 1000
 # In seconds. It is short, because a run lists the files if Pub/Sub does not answer.
 _PATIENCE = 10.0
-# How long a drain waits for its first messages, and at least for further ones.
-_FIRST_WAIT, _SHORTEST_WAIT = 2.0, 0.3
-_MOST_EMPTY_REPLIES = 4
+# The service holds an empty pull for about 20 s, and advises against `return_immediately`.
+_LONGER_THAN_A_HOLD = 30.0
+# An empty reply that comes sooner, or fewer in a row, may only be from a server that had none at hand.
+_HELD_LONG_ENOUGH, _MOST_EMPTY_REPLIES = 10.0, 4
+
+
+class Unanswered(Unavailable):
+    """A pull timed out, so it is unknown whether messages wait. It may still take some, until their deadline."""
 
 
 class Message(NamedTuple):
@@ -59,18 +63,22 @@ class Subscription:
         emulator = os.environ.get("PUBSUB_EMULATOR_HOST")
         self._endpoint = endpoint or os.environ.get(ENDPOINT_VARIABLE) or (emulator and f"http://{emulator}")
 
-    def pull(self, wait: float, most: int = MOST_A_PULL) -> list[Message]:
-        """Messages, as soon as there are any, or none after `wait` seconds.
+    def connect(self) -> None:
+        """Get the credentials before another thread needs them. Airflow answers only the caller's own thread."""
+        with self._explained("pull from"):
+            _ = self._client
+
+    def pull(self, patience: float) -> list[Message]:
+        """The service's next reply, which takes seconds even while messages wait. Raises `Unanswered`.
 
         Few or none does not prove that no more are waiting. Each comes again unless it is acknowledged.
         """
         from google.api_core.exceptions import GatewayTimeout
         from requests import ReadTimeout
 
-        request = {"subscription": self.name, "max_messages": most}
-        # The service holds an empty pull for 20 s or more, and advises against `return_immediately`.
+        request = {"subscription": self.name, "max_messages": MOST_A_PULL}
         with self._explained("pull from"), suppress(ReadTimeout, GatewayTimeout):
-            reply = self._client.pull(request, timeout=wait, retry=self._retry(max(wait, 2)))
+            reply = self._client.pull(request, **self._patiently() | {"timeout": patience})
             return [
                 Message(
                     each.ack_id,
@@ -79,63 +87,42 @@ class Subscription:
                 )
                 for each in type(reply).pb(reply).received_messages
             ]
-        return []
+        raise Unanswered(f"A pull from {self.name} timed out, so messages may be waiting.")
 
-    def drain(self) -> Generator[list[Message], None, None]:
-        """What was waiting at the start, a pull at a time. The next pull is under way while the caller works.
-
-        The service never says that nothing is left, so a silence of a few round trips has to stand for that.
-        """
-        with self._explained("pull from"):
-            _ = self._client  # Airflow answers for connections only in the task's own thread.
-        started, slowest = time.time(), 0.0
-        messages, took = self._next(_FIRST_WAIT)
-        with ThreadPoolExecutor(1) as pool:
-            while messages:
+    def drain(self, patience: float = _LONGER_THAN_A_HOLD) -> Iterator[list[Message]]:
+        """What was waiting at the start, a pull at a time, until the service answers that it has no more."""
+        started, empty = time.time(), 0
+        while empty < _MOST_EMPTY_REPLIES:
+            began = time.monotonic()
+            if messages := self.pull(patience):
+                empty = 0
+                yield messages
                 # Or a steady stream of uploads would keep the run from ever launching.
                 if len(messages) < MOST_A_PULL and all(each.published > started for each in messages):
-                    yield messages
                     return
-                slowest = max(slowest, took)
-                ahead = pool.submit(self._next, min(max(3 * slowest, _SHORTEST_WAIT), _FIRST_WAIT))
-                try:
-                    yield messages
-                except GeneratorExit:
-                    with suppress(BatchmapError):
-                        self.give_back(ahead.result()[0])
-                    raise
-                messages, took = ahead.result()
+            else:
+                empty += 1 if time.monotonic() - began < _HELD_LONG_ENOUGH else _MOST_EMPTY_REPLIES
 
-    def _next(self, wait: float) -> tuple[list[Message], float]:
-        """Messages, and the seconds that their pull took. An empty reply that comes early proves nothing."""
-        for _ in range(_MOST_EMPTY_REPLIES):
-            began = time.monotonic()
-            messages = self.pull(wait)
-            if (took := time.monotonic() - began) > wait / 2 or messages:
-                break
-        return messages, took
+    def discard_before(self, moment: datetime) -> None:
+        """Acknowledge all that was published earlier, in one request. Some may still come for a minute."""
+        with self._explained("discard old messages of"):
+            self._client.seek({"subscription": self.name, "time": moment}, **self._patiently())
 
     def acknowledge(self, messages: Sequence[Message]) -> None:
         with self._explained("acknowledge messages of"):
             for request in self._requests(messages):
-                self._client.acknowledge(request, timeout=_PATIENCE, retry=self._retry())
+                self._client.acknowledge(request, **self._patiently())
 
     def hold(self, messages: Sequence[Message], seconds: int) -> None:
-        """Keep them from being delivered again for so long from now. The service allows 600 s."""
+        """Keep them from being delivered again for so long from now. 0 gives them back, and 600 s is the most."""
         with self._explained("hold or give back messages of"):
             for request in self._requests(messages):
                 request["ack_deadline_seconds"] = seconds
-                self._client.modify_ack_deadline(request, timeout=_PATIENCE, retry=self._retry())
-
-    def give_back(self, messages: Sequence[Message]) -> None:
-        """Have them delivered again at once."""
-        self.hold(messages, 0)
+                self._client.modify_ack_deadline(request, **self._patiently())
 
     def describe(self) -> Description:
         with self._explained("describe", "roles/pubsub.viewer"):
-            found = self._client.get_subscription(
-                {"subscription": self.name}, timeout=_PATIENCE, retry=self._retry()
-            )
+            found = self._client.get_subscription({"subscription": self.name}, **self._patiently())
         sends = (
             found.push_config.push_endpoint,
             found.bigquery_config.table,
@@ -151,13 +138,13 @@ class Subscription:
         """Asks without taking a message."""
         request = {"resource": self.name, "permissions": ["pubsub.subscriptions.consume"]}
         with self._explained("check permissions on"):
-            reply = self._client.test_iam_permissions(request, timeout=_PATIENCE, retry=self._retry())
+            reply = self._client.test_iam_permissions(request, **self._patiently())
         return bool(reply.permissions)
 
     def members_on(self, topic: str, roles: Collection[str]) -> list[str]:
         """Who has one of these roles on the topic itself."""
         with self._explained("check the topic of"):
-            policy = self._client.get_iam_policy({"resource": topic}, timeout=_PATIENCE, retry=self._retry())
+            policy = self._client.get_iam_policy({"resource": topic}, **self._patiently())
         return [member for each in policy.bindings if each.role in roles for member in each.members]
 
     @cached_property
@@ -178,10 +165,10 @@ class Subscription:
         for some in chunks(messages, _IDS_A_REQUEST):
             yield {"subscription": self.name, "ack_ids": [message.ack_id for message in some]}
 
-    def _retry(self, seconds: float = _PATIENCE) -> Any:
+    def _patiently(self) -> dict[str, Any]:
         from google.api_core.retry import Retry
 
-        return Retry(initial=0.1, maximum=2, timeout=seconds)
+        return {"timeout": _PATIENCE, "retry": Retry(initial=0.1, maximum=2, timeout=_PATIENCE)}
 
     def _explained(self, verb: str, role: str = "roles/pubsub.subscriber") -> AbstractContextManager[None]:
         return explained(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from batchmap.clouds.pubsub import MOST_A_PULL, Message, Subscription
+from batchmap.clouds.pubsub import MOST_A_PULL, Message, Unanswered
 from batchmap.core.discovery import Discoverer
 from batchmap.errors import BatchmapError
 from batchmap.ledger.work import listings, rechecks, recording
@@ -16,8 +16,9 @@ from batchmap.ledger.work.listings import Listing
 from batchmap.ledger.work.periods import periods_that_may_hold
 from batchmap.model import Discovery, Period
 from batchmap.policy.events import Relist
+from batchmap.policy.waking import Cause
 from batchmap.sources.patterns import Pattern
-from batchmap.sources.pubsub import Announcing
+from batchmap.sources.pubsub import Announcing, version_in
 from batchmap.storage import parse
 from batchmap.text import count
 
@@ -28,6 +29,8 @@ _SECONDS_A_RUN = 30.0
 # More names than this may take longer than the shortest acknowledgement deadline, 10 s.
 _QUICK_TO_READ = 250
 _HOLD_SECONDS = 60
+# In a woken run: how long it waits for messages that it does not expect, and the reply that suggests a backlog.
+_BRIEFLY, _MANY = 5.0, 10
 
 
 class Announcements:
@@ -40,15 +43,16 @@ class Announcements:
         self._found = Discovery()
         self._problem: str | None = None
         self._stop_at = time.monotonic() + _SECONDS_A_RUN
+        subscription = source.subscription(self._host)
+        assert subscription
+        self._subscription = subscription
 
     def run(self) -> Discovery:
         found = self._found
         self._discoverer.periods_due()  # A message can be assigned only to a period that is recorded.
-        got_through = self._take_due_names() and self._take_messages()
+        cut_short = self._take_due_names() or self._take_messages()
         listing = self._ledger.write(rechecks.begin_recheck, self._listing)
-        why = self._ledger.write(rechecks.decide_relist, listing, self._problem) or (
-            None if got_through else Relist.FLOOD
-        )
+        why = self._ledger.write(rechecks.decide_relist, listing, self._problem) or cut_short
         log.info("%s, %s new. %s", count(found.messages, "message"), found.new, found.dropped_note)
         if self._problem:
             log.warning("%s", self._problem)
@@ -59,40 +63,62 @@ class Announcements:
         log.info("Listing everything, because %s.", why)
         listed = replace(self._discoverer, listing=listing).run(self._discoverer.source, announced=found)
         self._ledger.write(rechecks.finish_relist, listing, why)
+        # A dated pattern's listing leaves out old periods, whose late files only a message reveals.
+        if cut_short is Relist.FLOOD and not (listing.period.pattern or listed.unlisted):
+            # The run began `_SECONDS_A_RUN` before the listing, which allows for clocks that differ.
+            with suppress(BatchmapError):  # At worst later runs pull them.
+                self._subscription.discard_before(self._listing.started_at)
         return listed
 
-    def _take_due_names(self) -> bool:
-        """False if time ran out."""
+    def _take_due_names(self) -> Relist | None:
+        """Why a listing must find the rest, if it must."""
         while keys := self._ledger.read(rechecks.names_due, self._listing, MOST_A_PULL):
             if time.monotonic() > self._stop_at:
-                return False
+                return Relist.FLOOD
             self._recheck(keys)
-        return True
+        return None
 
-    def _take_messages(self) -> bool:
-        """False if time ran out."""
-        subscription = self._source.subscription(self._host)
-        assert subscription
-        with closing(self._pulls(subscription)) as pulls:
-            for messages in pulls:
-                self._take(subscription, messages)
-                if time.monotonic() > self._stop_at:
-                    return False
-        return True
-
-    def _pulls(self, subscription: Subscription) -> Generator[list[Message], None, None]:
+    def _take_messages(self) -> Relist | None:
+        """Why a listing must find the rest, if it must."""
         try:
-            yield from subscription.drain()
+            for messages in self._replies():
+                self._take(messages)
+                if time.monotonic() > self._stop_at:
+                    return Relist.FLOOD
+        except Unanswered:
+            return Relist.SILENCE
+        return None
+
+    def _replies(self) -> Iterator[list[Message]]:
+        """To hear that none is left takes 20 s. A woken run launches instead, since its waker listens on."""
+        cause = self._listing.run and Cause.of_run(self._listing.run.id)
+        try:
+            if cause in (None, Cause.UPLOAD, Cause.MESSAGES):
+                messages: list[Message] = []
+                for messages in self._subscription.drain():
+                    yield messages
+                    if cause and self._found.new:
+                        break
+                if not (cause and self._found.new and len(messages) >= _MANY):
+                    return
+            with suppress(Unanswered):
+                yield from self._subscription.drain(_BRIEFLY)
+        except Unanswered:
+            raise
         except BatchmapError as error:
             self._problem = str(error)
 
-    def _take(self, subscription: Subscription, messages: Sequence[Message]) -> None:
+    def _take(self, messages: Sequence[Message]) -> None:
         keys = [self._source.key_in(message.attributes) for message in messages]
-        names = {key for key in keys if key}
+        announced = {
+            (key, version_in(each.attributes)) for key, each in zip(keys, messages, strict=True) if key
+        }
+        known = self._ledger.read(rechecks.recorded_versions, self._listing, {key for key, _ in announced})
+        names = {key for key, _ in announced - known.items()}
         if len(names) > _QUICK_TO_READ:
             with suppress(BatchmapError):  # At worst they come again.
-                subscription.hold(messages, _HOLD_SECONDS)
-        wanted = self._recheck(names)
+                self._subscription.hold(messages, _HOLD_SECONDS)
+        wanted = self._recheck(names).union(known)
         own = parse(str(self._listing.definition.source.shape))
         bucket = f"{own.scheme}{own.bucket}/"
         self._found.messages += len(messages)
@@ -106,7 +132,7 @@ class Announcements:
             if key not in wanted
         )
         try:
-            subscription.acknowledge(messages)
+            self._subscription.acknowledge(messages)
         except BatchmapError as error:
             self._problem = str(error)
 

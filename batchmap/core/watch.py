@@ -5,13 +5,15 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+from batchmap.clouds.background import in_background
 from batchmap.clouds.gcp import GoogleAccess
-from batchmap.clouds.pubsub import MOST_A_PULL, Message, Subscription
+from batchmap.clouds.pubsub import MOST_A_PULL, Message, Subscription, Unanswered
 from batchmap.core.binding import OwnFiles, Settings
 from batchmap.errors import BatchmapError
 from batchmap.host import Host
@@ -29,7 +31,9 @@ log = logging.getLogger(__name__)
 # In seconds.
 _BETWEEN_POLLS = 2.0
 _BETWEEN_PULLS = 0.1
-_A_PULL = 5.0
+_LISTENING = 5.0
+# Longer than the service or its emulator holds a pull, since one that is given up can still take messages.
+_A_PULL = 120.0
 _BETWEEN_READING_LIMITS = 60
 _AFTER_A_FAILED_PULL = 30
 _LONGEST_HOLD = 600
@@ -125,12 +129,13 @@ class Watch:
             self.close()
             return None
         try:
-            newest = self._peeker.newest_upload(_A_PULL)
+            newest = self._peeker.newest_upload(_LISTENING)
         except BatchmapError as error:
             log.warning("%s Until then, uploads wait for a scheduled run.", error)
-            self.deaf_since, self._next_pull = self.deaf_since or now, now + _AFTER_A_FAILED_PULL
+            self.deaf_since = self.deaf_since or now
+            self._next_pull = now if isinstance(error, Unanswered) else now + _AFTER_A_FAILED_PULL
             return None
-        self.deaf_since = None
+        self.deaf_since = self.deaf_since if self._peeker.pull else None
         # A pull that came back early and empty must not be repeated at once.
         self.delay = max(_BETWEEN_PULLS, now + _BETWEEN_POLLS / 4 - self._clock())
         if newest is None and not self._peeker.has_many:
@@ -211,14 +216,20 @@ class Peeker:
         self._may_be_work = may_be_work
         # A message that comes again has another `ack_id`.
         self._seen: dict[object, Message] = {}
+        # The pull that the service has not answered yet.
+        self.pull: Future[list[Message]] | None = None
 
     @property
     def has_many(self) -> bool:
         return len(self._seen) >= MOST_A_PULL
 
-    def newest_upload(self, wait: float) -> float | None:
-        """When the newest upload among the next messages was published. It waits up to `wait` seconds for any."""
-        messages = self._subscription.pull(wait)
+    def newest_upload(self, seconds: float) -> float | None:
+        """When the newest upload in the next reply was published. After `seconds`, the pull is left to go on."""
+        pull = self.pull = self.pull or self._begin_pull()
+        if not wait([pull], seconds).done:
+            return None
+        self.pull = None
+        messages = pull.result()
         self._seen |= {(each.published, *sorted(each.attributes.items())): each for each in messages}
         if uploads := [each.published for each in messages if self._announces_work(each)]:
             return max(uploads)
@@ -226,9 +237,19 @@ class Peeker:
         return None
 
     def give_back(self) -> None:
-        seen, self._seen = self._seen, {}
+        """Also what the pull under way will bring, when it does."""
+        seen, pull, self._seen, self.pull = self._seen, self.pull, {}, None
+        self._give_back(list(seen.values()))
+        if pull:
+            pull.add_done_callback(lambda _: self._give_back([] if pull.exception() else pull.result()))
+
+    def _give_back(self, messages: list[Message]) -> None:
         with suppress(BatchmapError):  # They also come back by themselves.
-            self._subscription.give_back(list(seen.values()))
+            self._subscription.hold(messages, 0)
+
+    def _begin_pull(self) -> Future[list[Message]]:
+        self._subscription.connect()
+        return in_background(lambda: self._subscription.pull(_A_PULL))
 
     def _announces_work(self, message: Message) -> bool:
         key = key_in(message.attributes)

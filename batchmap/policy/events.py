@@ -12,6 +12,7 @@ class Relist(StrEnum):
     TIME = "relist= has passed"
     PERIOD = "a period has not been listed yet"
     TROUBLE = "the messages cannot be relied on"
+    SILENCE = "Pub/Sub has not said whether messages wait"
     FLOOD = "there are more names than one run can look at"
 
 

@@ -28,6 +28,11 @@ class Cause(StrEnum):
     # To see whether a job works again, or to free the slots of runs that have died.
     RECOVERY = "recovery"
 
+    @classmethod
+    def of_run(cls, run_id: str) -> Cause | None:
+        """None unless a waker started it."""
+        return next((cause for cause in cls if run_id.startswith(f"{cause}__")), None)
+
 
 class Outlook(NamedTuple):
     """What the ledger says of a run that would start now."""

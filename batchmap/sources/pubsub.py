@@ -64,6 +64,12 @@ def key_in(attributes: Mapping[str, str]) -> str | None:
     return f"gs://{bucket}/{name}"
 
 
+def version_in(attributes: Mapping[str, str]) -> str | None:
+    """The version that a notification says its name now holds. None after a deletion."""
+    is_gone = attributes.get("eventType") in ("OBJECT_DELETE", "OBJECT_ARCHIVE")
+    return attributes.get("overwrittenByGeneration" if is_gone else "objectGeneration")
+
+
 def _full_name(given: object) -> str:
     found = _NAME.fullmatch(unquoted(given)) if isinstance(given, str) else None
     if found and found[2].lower() == "subscriptions":

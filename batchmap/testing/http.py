@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import socket
 import threading
 import time
 import traceback
@@ -62,8 +61,6 @@ class Request:
     query_string: str
     headers: Message
     body: bytes
-    # Whether the client has hung up, for a request that is held.
-    is_abandoned: Callable[[], bool] = lambda: False
     query: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -360,7 +357,7 @@ class _Connection(BaseHTTPRequestHandler):
 
     def _serve(self) -> None:
         path, _, query_string = self.path.partition("?")
-        request = Request(self.command, path, query_string, self.headers, self._body(), self._has_hung_up)
+        request = Request(self.command, path, query_string, self.headers, self._body())
         response = self.server.answer(request)
         if response is None:
             self.close_connection = True
@@ -376,12 +373,6 @@ class _Connection(BaseHTTPRequestHandler):
         self.close_connection |= response.cut_after is not None
 
     do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
-
-    def _has_hung_up(self) -> bool:
-        try:
-            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
 
     def _body(self) -> bytes:
         if self.headers.get("Transfer-Encoding") != "chunked":

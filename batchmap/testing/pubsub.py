@@ -6,8 +6,9 @@ import base64
 import random
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import count
 
 from batchmap.clouds.pubsub import ENDPOINT_VARIABLE
@@ -20,6 +21,9 @@ _CONSUME, _GET = "pubsub.subscriptions.consume", "pubsub.subscriptions.get"
 _PUBLISH, _GET_POLICY = "pubsub.topics.publish", "pubsub.topics.getIamPolicy"
 STORAGE_AGENT = "service-123456789012@gs-project-accounts.iam.gserviceaccount.com"
 _POLL_SECONDS = 0.02
+# The messages and seconds of seven pulls for 1,000 from a backlog of 3,000, as a user of the service recorded them
+# in github.com/googleapis/google-cloud-dotnet/issues/5000.
+RECORDED = ((775, 3.607), (249, 1.201), (38, 1.982), (25, 1.13), (20, 1.829), (14, 1.136), (25, 1.833))
 
 
 @dataclass
@@ -40,9 +44,12 @@ class _Subscription:
 class FakePubSub(FakeService):
     """Pub/Sub on a loopback port. `FakeGcs.notify()` feeds it. The Python methods bypass faults and `deny()`.
 
-    Operations, for `fail()`, `count()` and `on_request`: pull, acknowledge, modify_ack_deadline,
+    Operations, for `fail()`, `count()` and `on_request`: pull, acknowledge, modify_ack_deadline, seek,
     get_subscription, test_permissions and get_topic_policy.
     The arguments are also attributes, to change at any time.
+
+    It is as slow as the service, unless `time_scale` is lowered. A pull that its client has given up still takes
+    messages, which nobody else gets until their deadline.
 
     Args:
         drop: The share of published messages that never arrive.
@@ -51,6 +58,9 @@ class FakePubSub(FakeService):
         shuffle: Deliver in any order.
         short_replies: Mix empty and part-filled replies in while messages wait, as the service may.
         hold: How many seconds a pull waits for a message.
+        replies: The most messages and the seconds of each pull that finds any, in turn. By default a recording
+            of the service: 14 to 775 messages, in 1.1 to 3.6 seconds.
+        time_scale: Multiplies `hold` and those seconds. With 0, every pull is answered at once.
     """
 
     def __init__(
@@ -63,16 +73,19 @@ class FakePubSub(FakeService):
         shuffle: bool = False,
         short_replies: bool = False,
         hold: float = 20,
+        replies: Sequence[tuple[int, float]] = RECORDED,
+        time_scale: float = 1,
         seed: int = 0,
     ) -> None:
         super().__init__(port=port)
         self.drop, self.repeat, self.delay, self.shuffle = drop, repeat, delay, shuffle
         self.short_replies, self.hold = short_replies, hold
+        self.replies, self.time_scale = replies, time_scale
         self.published = self.dropped = self.repeated = 0
         self._random = random.Random(seed)
         self._subscriptions: dict[str, _Subscription] = {}
         self._denied: dict[str, set[str]] = {}
-        self._serials = count(1)
+        self._serials, self._turns = count(1), count()
         self._changed = threading.Condition(self._lock)
 
     @property
@@ -154,6 +167,7 @@ class FakePubSub(FakeService):
             Route("pull", "POST", f"{name}:pull", self._pull),
             Route("acknowledge", "POST", f"{name}:acknowledge", self._acknowledge),
             Route("modify_ack_deadline", "POST", f"{name}:modifyAckDeadline", self._modify_ack_deadline),
+            Route("seek", "POST", f"{name}:seek", self._seek),
             Route("get_subscription", "GET", name, self._get),
             Route("test_permissions", "POST", f"{name}:testIamPermissions", self._test_permissions),
             Route("get_topic_policy", "GET", "/v1/(projects/[^/]+/topics/[^/:]+):getIamPolicy", self._policy),
@@ -196,20 +210,25 @@ class FakePubSub(FakeService):
         body = request.json()
         if (most := min(int(body.get("maxMessages", 0)), MOST_A_PULL)) < 1:
             raise ApiError(400, "A required argument is missing in the request: (argument=max_messages).")
-        until = time.monotonic() + (0 if body.get("returnImmediately") else self.hold)
-        while not (self._closed.is_set() or request.is_abandoned()):
-            subscription = self._permitted(name, _CONSUME)
-            if subscription.resource["pushConfig"] or subscription.resource.get("detached"):
-                raise ApiError(
-                    400, "This method is not supported for this subscription type.", "FAILED_PRECONDITION"
-                )
-            now = time.monotonic()
-            if due := [each for each in subscription.waiting.values() if each.due <= now]:
-                return self._deliver(subscription, due, most)
-            if now >= until:
+        until = time.monotonic() + (0 if body.get("returnImmediately") else self.hold * self.time_scale)
+        while not self._closed.is_set():
+            if self._due(name):
+                size, seconds = self.replies[next(self._turns) % len(self.replies)]
+                self._changed.wait_for(self._closed.is_set, seconds * self.time_scale)
+                if due := self._due(name):  # Another pull may have taken them meanwhile.
+                    return self._deliver(self._subscriptions[name], due, min(most, size))
+            if time.monotonic() >= until:
                 break
             self._changed.wait(_POLL_SECONDS)
         return Response.json({})
+
+    def _due(self, name: str) -> list[_Delivery]:
+        subscription, now = self._permitted(name, _CONSUME), time.monotonic()
+        if subscription.resource["pushConfig"] or subscription.resource.get("detached"):
+            raise ApiError(
+                400, "This method is not supported for this subscription type.", "FAILED_PRECONDITION"
+            )
+        return [each for each in subscription.waiting.values() if each.due <= now]
 
     def _deliver(self, subscription: _Subscription, due: list[_Delivery], most: int) -> Response:
         if self.shuffle:
@@ -236,6 +255,19 @@ class FakePubSub(FakeService):
         subscription = self._permitted(name, _CONSUME)
         for delivery in self._leased(request, subscription):
             del subscription.waiting[delivery.message["messageId"]]
+        return Response.json({})
+
+    def _seek(self, request: Request, name: str) -> Response:
+        """To a time. Acknowledged messages are not retained, so none comes back."""
+        subscription = self._permitted(name, _CONSUME)
+        if "time" not in request.json():
+            raise ApiError(400, "No target was specified in the SeekRequest.")
+        target = datetime.fromisoformat(request.json()["time"])
+        subscription.waiting = {
+            message_id: _Delivery(each.message, 0)
+            for message_id, each in subscription.waiting.items()
+            if datetime.fromisoformat(each.message["publishTime"]) >= target
+        }
         return Response.json({})
 
     def _modify_ack_deadline(self, request: Request, name: str) -> Response:

@@ -14,7 +14,7 @@ JOB_RETRIES = 1
 ACTIVE_RUNS = 3
 SUBSCRIPTION, TOPIC = f"projects/{PROJECT}/subscriptions/uploads", f"projects/{PROJECT}/topics/uploads"
 # In seconds. Several runs long, so that most have only their messages.
-RELIST = 30
+RELIST = 120
 
 
 class DagRun(NamedTuple):

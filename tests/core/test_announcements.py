@@ -31,11 +31,13 @@ def empty_ledger(tmp_path_factory):
 
 @pytest.fixture
 def bucket(gcs, pubsub, tmp_path, empty_ledger):
+    pubsub.time_scale = 0
     return Announced(gcs, pubsub, f"sqlite:///{shutil.copy(empty_ledger, tmp_path)}")
 
 
 @pytest.fixture
 def on_each_database(gcs, pubsub, ledger_url):
+    pubsub.time_scale = 0
     return Announced(gcs, pubsub, ledger_url)
 
 
@@ -332,13 +334,75 @@ def test_a_steady_stream_does_not_keep_a_run_from_ending(bucket):
     assert 1 < pipeline.discover().new < 10
 
 
-def test_when_time_runs_out_a_listing_finds_the_rest(bucket, monkeypatch):
+def test_when_time_runs_out_a_listing_finds_the_rest_and_their_messages_are_dropped(bucket, monkeypatch):
     pipeline = started(bucket)
+    bucket.pubsub.replies = [(10, 0)]
+    bucket.gcs.put_many((f"gs://b/in/{n}.mp4", 1) for n in range(200))
+    once_at(bucket.gcs, "list", lambda: bucket.put("in/late.mp4"))
+    with monkeypatch.context() as hurried:
+        hurried.setattr(announcements, "_SECONDS_A_RUN", 0)
+        found = pipeline.discover().new
+    assert found >= 200 and [each["objectId"] for each in bucket.unacknowledged] == ["in/late.mp4"]
+    bucket.gcs.requests.clear()
+    assert found + pipeline.discover().new == 201 and len(bucket.gcs.requests) <= 1
+
+
+def test_a_listing_of_a_dated_pattern_drops_no_message(bucket, monkeypatch):
+    pipeline = bucket.pipeline("gs://b/in/{{ ds }}/*.mp4")
     monkeypatch.setattr(announcements, "_SECONDS_A_RUN", 0)
-    bucket.gcs.put_many((f"gs://b/elsewhere/{n}", 1) for n in range(1000))
-    file = bucket.put("in/a.mp4")
+    bucket.pubsub.replies = [(1, 0)]
+    bucket.gcs.put_many((f"gs://b/in/01/{n}.mp4", 1) for n in range(3))
+    pipeline.steps(OnDay(2)).discover(None)
+    assert len(bucket.unacknowledged) == 2
+
+
+def test_messages_that_a_listing_has_covered_cost_no_request(on_each_database):
+    bucket = on_each_database
+    pipeline = started(bucket, files={"ready_when": "{stem}.json"})
+    for drop in (1, 0):  # An overwrite sends two messages.
+        bucket.pubsub.drop = drop
+        bucket.gcs.put_many((f"gs://b/in/{n}.{kind}", 1) for n in range(20) for kind in ("mp4", "json"))
+    bucket.pubsub.fail("pull", status=504)
+    assert pipeline.discover().new == 20
+    bucket.gcs.requests.clear()
+    found = pipeline.discover()
+    assert (found.messages, found.dropped, bucket.gcs.requests, bucket.unacknowledged) == (80, {}, [], [])
+
+
+def test_a_pull_that_times_out_is_not_taken_for_no_messages(bucket):
+    pipeline, file = started(bucket), bucket.put("in/a.mp4")
+    bucket.pubsub.fail("pull", status=504, times=None)
     assert bucket.run(pipeline)[1:] == ([file], True)
-    assert len(bucket.unacknowledged) == len(pipeline.source.subscription(Host()).pull(30)) == 1
+
+
+@pytest.mark.long
+def test_slow_pulls_find_every_file_in_the_first_run(bucket):
+    pipeline = started(bucket)
+    bucket.gcs.put_many((f"gs://b/in/{n}.mp4", 1) for n in range(30))
+    bucket.pubsub.replies, bucket.pubsub.time_scale = [(20, 0.1), (20, 2.5)], 1
+    bucket.pubsub.requests.clear()
+    lists = bucket.gcs.count("list")
+    assert (pipeline.discover().new, bucket.gcs.count("list"), bucket.unacknowledged) == (30, lists, [])
+
+
+def test_a_woken_run_pulls_only_until_it_has_an_upload(bucket):
+    pipeline = started(bucket)
+    bucket.pubsub.replies = [(1, 0)]
+    for name in ("in/notes.txt", "in/a.mp4", "in/b.mp4"):
+        bucket.put(name)
+    bucket.pubsub.requests.clear()
+    assert pipeline.steps().discover(Run("upload__1")).new == 1
+    assert (bucket.pubsub.count("pull"), len(bucket.unacknowledged)) == (2, 1)
+
+
+@pytest.mark.parametrize("run_id", ["upload__1", "backlog__1"])
+def test_a_woken_run_takes_a_burst_and_leaves_a_silence_to_its_waker(bucket, run_id):
+    pipeline = started(bucket)
+    bucket.pubsub.replies = [(14, 0)]
+    bucket.gcs.put_many((f"gs://b/in/{n}.mp4", 1) for n in range(40))
+    bucket.pubsub.on_request = lambda _: None if bucket.unacknowledged else Fault(status=504)
+    lists = bucket.gcs.count("list")
+    assert (pipeline.steps().discover(Run(run_id)).new, bucket.gcs.count("list")) == (40, lists)
 
 
 def test_names_are_read_side_by_side(bucket):

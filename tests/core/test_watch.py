@@ -3,14 +3,17 @@
 import json
 from dataclasses import asdict
 from datetime import timedelta
+from threading import Event
 
 import pytest
 
 from batchmap import BatchmapError, Files, Ledger, Pipeline, PubSub
-from batchmap.core.watch import Watch, Watched
+from batchmap.clouds.gcp import GoogleAccess
+from batchmap.core.watch import Peeker, Watch, Watched
 from batchmap.model import Outcome, Run
 from batchmap.policy.waking import Pacing
 from batchmap.selection import Selection
+from batchmap.testing import Fault
 from tests.support.announced import SUBSCRIPTION, TOPIC, age_events
 from tests.support.memory_cloud import Cloud, MemoryRunner, pass_time
 
@@ -103,6 +106,8 @@ class Woken:
 
 @pytest.fixture
 def woken(gcs, pubsub, tmp_path):
+    pubsub.time_scale = 0
+
     def make(url=f"sqlite:///{tmp_path}/ledger.db", **options):
         return Woken(gcs, pubsub, url, **{"files_per_job": 1, "max_jobs_limit": 2} | options)
 
@@ -147,7 +152,7 @@ def test_a_backlog_is_worked_off_run_after_run(woken, files):
 
 
 def test_messages_that_announce_no_work_start_no_run_and_hide_none(woken, gcs, pubsub):
-    dag = woken()
+    dag, pubsub.replies = woken(), [(1000, 0)]
     dag.upload("notes.txt", f"staging/{'a' * 24}/own.mp4")
     pubsub.publish(TOPIC, {"eventType": "OBJECT_DELETE", "bucketId": "b", "objectId": "old.mp4"})
     pubsub.publish(TOPIC, {"eventType": "OBJECT_FINALIZE", "bucketId": "other", "objectId": "1.mp4"})
@@ -272,6 +277,36 @@ def test_without_its_subscription_it_still_works_off_the_backlog(woken, pubsub, 
     assert "the subscription does not exist" in caplog.text
     dag.queue()
     assert (dag.run(), dag.wait(), dag.run()) == (2, "backlog", 1)
+
+
+@pytest.mark.long
+def test_a_slow_pull_is_never_given_up(woken, pubsub):
+    dag = woken()
+    pubsub.replies, pubsub.time_scale = [(1, 6)], 1
+    dag.upload("1.mp4")
+    assert (dag.wait(0), pubsub.count("pull")) == ("upload", 1)
+
+
+def test_a_pull_that_times_out_is_reported_and_repeated(woken, pubsub, caplog):
+    dag = woken()
+    dag.upload("1.mp4")
+    pubsub.fail("pull", status=504)
+    assert dag.watch.poll() is None and dag.watch.deaf_since and "timed out" in caplog.text
+    assert dag.watch.poll() == "upload" and not dag.watch.deaf_since
+
+
+def test_what_a_pull_brings_after_the_watch_has_ended_is_given_back(pubsub):
+    pubsub.create_subscription(SUBSCRIPTION, TOPIC)
+    pubsub.hold, pubsub.replies, pubsub.time_scale, is_back = 60, [(1, 0)], 1, Event()
+    pubsub.on_request = lambda name: Fault(before_reply=is_back.set) if name != "pull" else None
+    subscription = PubSub(SUBSCRIPTION).open(GoogleAccess())
+    peeker = Peeker(subscription, bool)
+    assert peeker.newest_upload(0) is None
+    peeker.give_back()
+    pubsub.publish(TOPIC)
+    assert is_back.wait(30)
+    pubsub.hold = 0
+    assert len(subscription.pull(30)) == 1
 
 
 def redoing(woken):

@@ -5,6 +5,7 @@ import pytest
 from batchmap import Files, PubSub
 from batchmap.doctor import examine
 from batchmap.doctor.events import check_events
+from batchmap.errors import Unavailable
 from batchmap.host import Host
 from batchmap.records.checks import Result
 from tests.support.announced import SUBSCRIPTION, TOPIC, Announced
@@ -97,6 +98,14 @@ def test_what_is_missing_or_denied_comes_with_its_command(troubles, pubsub, spoi
 def test_an_account_that_may_only_read_objects_cannot_see_notifications(troubles, gcs):
     gcs.fail("list_notifications", status=403)
     assert troubles()() == [(UNCHECKED, "gcloud storage buckets notifications list gs://b")]
+
+
+@pytest.mark.parametrize("operation", ["get_subscription", "test_permissions", "get_topic_policy"])
+def test_a_timeout_is_not_taken_for_an_answer(troubles, pubsub, operation):
+    check = troubles()
+    pubsub.fail(operation, status=504)
+    with pytest.raises(Unavailable, match="just now"):
+        check()
 
 
 def test_doctor_includes_these_checks(gcs, pubsub, tmp_path):

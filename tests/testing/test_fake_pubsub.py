@@ -1,20 +1,22 @@
 """The fake Pub/Sub and the bucket's notifications, through the official clients."""
 
 from datetime import timedelta
-from threading import Timer
+from threading import Event, Timer
 
 import pytest
 
 from batchmap import ConfigError, Files, PubSub
 from batchmap.clouds.gcp import GoogleAccess
+from batchmap.clouds.pubsub import Unanswered
 from batchmap.errors import Denied, NotThere
-from batchmap.testing import FakeGcs
+from batchmap.testing import FakeGcs, FakePubSub, Fault
 
 NAME, TOPIC = "projects/p/subscriptions/uploads", "projects/p/topics/uploads"
 
 
 @pytest.fixture
 def pubsub(pubsub):
+    pubsub.time_scale, pubsub.replies = 0, [(1000, 0)]
     pubsub.create_subscription(NAME, TOPIC)
     return pubsub
 
@@ -29,7 +31,7 @@ def test_a_message_comes_again_until_it_is_acknowledged(pubsub, subscription):
     first = subscription.pull(30)
     assert [message.attributes for message in first] == [{"a": "é"}]
     assert subscription.pull(30) == []
-    subscription.give_back(first)
+    subscription.hold(first, 0)
     assert len(subscription.pull(30)) == 1
     pubsub.pass_deadlines()
     last = subscription.pull(30)
@@ -39,11 +41,30 @@ def test_a_message_comes_again_until_it_is_acknowledged(pubsub, subscription):
     assert pubsub.unacknowledged(NAME) == []
 
 
-def test_an_empty_pull_is_held_and_one_that_was_given_up_takes_nothing(pubsub, subscription):
-    pubsub.hold = 60
-    assert subscription.pull(0.05) == []
+def test_an_empty_pull_is_held_until_a_message_comes(pubsub, subscription):
+    pubsub.hold, pubsub.time_scale = 60, 1
     Timer(0.1, pubsub.publish, [TOPIC, {"a": "1"}]).start()
-    assert len(subscription.pull(8)) == 1
+    assert len(subscription.pull(30)) == 1
+
+
+def test_a_pull_that_was_given_up_keeps_a_message_until_its_deadline(pubsub, subscription):
+    pubsub.hold, pubsub.time_scale, has_replied = 60, 1, Event()
+    pubsub.on_request = lambda _: Fault(before_reply=has_replied.set)
+    with pytest.raises(Unanswered):
+        subscription.pull(0.2)
+    pubsub.publish(TOPIC)
+    assert has_replied.wait(30)
+    pubsub.hold = 0
+    assert subscription.pull(30) == []
+    pubsub.pass_deadlines()
+    assert len(subscription.pull(30)) == 1
+
+
+def test_replies_are_as_small_as_the_recorded_ones(pubsub, subscription):
+    pubsub.replies = FakePubSub().replies
+    for _ in range(3000):
+        pubsub.publish(TOPIC)
+    assert [len(subscription.pull(30)) for _ in range(4)] == [775, 249, 38, 25]
 
 
 def test_more_ids_than_one_request_holds_are_acknowledged(pubsub, subscription):

@@ -14,9 +14,10 @@ from sqlalchemy import select
 from sqlalchemy.engine import Connection
 
 from batchmap.ledger.db.database import Row, count_rows
-from batchmap.ledger.db.dialects import among
+from batchmap.ledger.db.dialects import among, among_keys
 from batchmap.ledger.db.rows import in_state, lock_pipeline, update_pipeline
 from batchmap.ledger.db.schema import items, looks, pipelines
+from batchmap.ledger.work.companions import known_companions, set_apart
 from batchmap.ledger.work.listings import Listing, adopt_source
 from batchmap.ledger.work.periods import has_periods
 from batchmap.model import State
@@ -50,6 +51,19 @@ def finish_recheck(conn: Connection, listing: Listing, keys: Collection[str], fa
     conn.execute(looks.delete().where(*done))
     if failed:
         update_pipeline(conn, pipeline, relisted_at=None)
+
+
+def recorded_versions(conn: Connection, listing: Listing, keys: Collection[str]) -> dict[str, str]:
+    """The version that the ledger has of each name. A message that announces that one is no news."""
+    own = (items.c.pipeline_id == listing.pipeline_id, items.c.scope == listing.period.scope)
+    query = select(items.c.key, items.c.version).where(
+        *own, among_keys(conn, items.c.key, keys), items.c.state != State.GONE
+    )
+    alike, no_items = set_apart(listing.definition.source, keys)
+    as_items = dict(map(tuple, conn.execute(query)))
+    as_companions = known_companions(conn, listing.pipeline_id, no_items)
+    # A name that is both an item and a companion is always rechecked.
+    return {key: as_items[key] for key in as_items.keys() - alike} | as_companions
 
 
 def names_due(conn: Connection, listing: Listing, most: int) -> list[str]:
