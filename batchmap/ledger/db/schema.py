@@ -380,7 +380,7 @@ items = Table(
     Column("moved_to", Text),
     # The last error, or why it was skipped.
     Column("error", Text),
-    # The kind of that error, while the item is failed or retrying.
+    # The signature of that error, while the item is failed or retrying. `text/error_groups.py` joins them.
     Column("failure_group", Text),
     # What `queued_at` first was, once the item has been queued again.
     Column("found_at", Utc),

@@ -24,7 +24,7 @@ from tests.support.dumps import FIXTURES, load_dump
 REWRITTEN = {
     *("source", "listing_hints", "first_listed_at", "first_listing_size", "start_from", "cutoff"),
     *("cutoff_closed_at", "first_launch_at", "streak", "broken_since", "outages"),
-    *("period", "revisited_at", "is_retry", "pardons", "pardoned_in", "spent_by"),
+    *("period", "revisited_at", "is_retry", "pardons", "pardoned_in", "spent_by", "failure_group"),
 }
 COUNTS = {"pending": 5, "running": 4, "done": 3, "failed": 1, "skipped": 1, "gone": 1}
 

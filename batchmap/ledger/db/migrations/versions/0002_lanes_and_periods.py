@@ -7,8 +7,6 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from batchmap.text.error_kinds import group_of
-
 revision = "0002"
 down_revision = "0001"
 
@@ -56,7 +54,7 @@ def upgrade() -> None:
     order = ["pipeline_id", "priority", "lane_id", "retry_at", "share", "queued_at", "modified_at", "id"]
     _partial_index("batchmap_items_lanes", order, "state = 'pending'")
     _partial_index("batchmap_items_reasons", ["pipeline_id", "reason", "state"], "reason IS NOT NULL")
-    _group_failures()
+    _add_failure_groups()
     _add_results()
     _add_todos()
     _add_companions()
@@ -166,25 +164,10 @@ def _add_columns() -> None:
     op.execute("ALTER TABLE batchmap_items RENAME COLUMN pardoned_in TO rewrites")
 
 
-def _group_failures() -> None:
+def _add_failure_groups() -> None:
     op.add_column("batchmap_items", sa.Column("failure_group", sa.Text()))
     op.add_column("batchmap_items", sa.Column("found_at", TIME))
     op.add_column("batchmap_items", sa.Column("imported", sa.Boolean()))
-    page = sa.text(
-        "SELECT id, key, error FROM batchmap_items WHERE id > :after "
-        "AND (state = 'failed' OR (retry_at IS NOT NULL AND state IN ('pending', 'running'))) ORDER BY id LIMIT 10000"
-    )
-    update = sa.text("UPDATE batchmap_items SET failure_group = :kind WHERE id IN :ids").bindparams(
-        sa.bindparam("ids", expanding=True)
-    )
-    conn, after = op.get_bind(), 0
-    while rows := conn.execute(page, {"after": after}).all():
-        groups: dict[str, list[int]] = {}
-        for row in rows:
-            groups.setdefault(group_of(row.error, row.key), []).append(row.id)
-        for kind, ids in groups.items():
-            conn.execute(update, {"kind": kind, "ids": ids})
-        after = rows[-1].id
     order = ["pipeline_id", "failure_group", "state", "updated_at"]
     _partial_index("batchmap_items_failures", order, "failure_group IS NOT NULL")
 

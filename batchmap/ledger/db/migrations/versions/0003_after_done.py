@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from alembic import op
 
 from batchmap.sources.companions import ready_when_of
+from batchmap.text.error_kinds import group_of
 
 revision = "0003"
 down_revision = "0002"
@@ -76,6 +77,7 @@ def upgrade() -> None:
     _index_where_set(
         "batchmap_items_releases", "batchmap_items", ["pipeline_id", "release", "state"], '"release"'
     )
+    _sign_failures()
     _doubt_bare_exit_codes()
     _keep_outputs_of_deleted_files()
     pipelines = sa.table("batchmap_pipelines", sa.column("id"), sa.column("source", sa.JSON))
@@ -102,6 +104,25 @@ def _add_release_to_view() -> None:
         LEFT JOIN batchmap_runs r ON r.id = b.run_id
         """
     )
+
+
+def _sign_failures() -> None:
+    """Older formats stored no signature for a failure, or a coarser one."""
+    page = sa.text(
+        "SELECT id, key, error FROM batchmap_items WHERE id > :after "
+        "AND (state = 'failed' OR (retry_at IS NOT NULL AND state IN ('pending', 'running'))) ORDER BY id LIMIT 10000"
+    )
+    update = sa.text("UPDATE batchmap_items SET failure_group = :kind WHERE id IN :ids").bindparams(
+        sa.bindparam("ids", expanding=True)
+    )
+    conn, after = op.get_bind(), 0
+    while rows := conn.execute(page, {"after": after}).all():
+        groups: dict[str, list[int]] = {}
+        for row in rows:
+            groups.setdefault(group_of(row.error, row.key), []).append(row.id)
+        for kind, ids in groups.items():
+            conn.execute(update, {"kind": kind, "ids": ids})
+        after = rows[-1].id
 
 
 def _doubt_bare_exit_codes() -> None:
