@@ -270,7 +270,8 @@ class _Moves:
         won = settle(self.ledger, self.execution, ending, receipts, self.runner.task_per_file, pipeline)
         if won and output and not _cannot_mask(receipts, pipeline):
             shown = pipeline.masked(output) if pipeline else output
-            log.info("The job's output:\n%s", shown[-_OUTPUT_CHARACTERS:])
+            cut = f", cut to its last {_OUTPUT_CHARACTERS:,} characters" * (len(shown) > _OUTPUT_CHARACTERS)
+            log.info("The job's output%s:\n%s", cut, shown[-_OUTPUT_CHARACTERS:])
         self._clear_if_settled()
 
     def _clear_if_settled(self) -> None:
