@@ -107,9 +107,10 @@ class BatchDriver(Driver[Tally]):
         gone = [item for item, is_there in presence.items() if is_there is False]
         unfit = self.runner.unfit_keys([item.key for item in carried])
         has_companions = carried and bound.definition.source.ready_when
+        may_differ = gone or unfit or has_companions or bound.definition.source.results_of
 
         def begin() -> Execution | NoLaunch:
-            if gone or unfit or has_companions or len(selected) < len(carried):
+            if may_differ or len(selected) < len(carried):
                 missing = self._missing_companions(carried) if has_companions else set()
                 ledger.write(
                     launches.revise_batch,

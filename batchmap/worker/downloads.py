@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import os
+import errno
 import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
+from batchmap.errors import Unreadable
 from batchmap.model import Item
 from batchmap.storage import is_local
 from batchmap.storage.place import Storage
+from batchmap.text import file_size
 from batchmap.worker.earlier_outputs import EarlierOutput
+from batchmap.worker.memory import is_in_memory, memory_in_use, memory_limit
 
 # Fetching ahead is limited in files as well as in bytes, so that few small files are fetched in vain.
 _FEWEST_FILES_AHEAD = 32
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 64
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_TRIES = 3
 
 
 class Downloads:
@@ -31,18 +34,21 @@ class Downloads:
     ) -> None:
         self._items = items
         self._storages = storages
-        self._room = budget
-        # What each file takes of the room. An earlier pipeline's output has a size only once it is looked up.
-        self._sizes = [0 if item.result_of else item.size for item in items]
+        self._budget = budget
+        # By position and then by key: the bytes that are on the disk, or on their way there.
+        self._held: dict[int, dict[str, int]] = {}
+        self._held_in_all = 0
+        self._is_alone = len(items) == 1
         self._reach = max(_FEWEST_FILES_AHEAD, 4 * jobs)
         self._idle_threads = min(max(_FEWEST_AT_ONCE, 2 * jobs), _MOST_AT_ONCE)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # Only positions between these two are fetched ahead. An earlier file may be in use.
         self._next = self._horizon = 0
         self._ahead: dict[int, Future[Path | None]] = {}
 
     def __enter__(self) -> Self:
         self._scratch = Path(tempfile.mkdtemp(prefix="batchmap-"))
+        self._memory = memory_limit() if is_in_memory(self._scratch) else None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -51,8 +57,7 @@ class Downloads:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def fetch(self, position: int) -> Path | None:
-        if ahead := self._take(position):
-            ahead.add_done_callback(lambda _: self._free(position))
+        ahead = self._take(position)
         # If fetching ahead failed, this try raises the cause for the item that it belongs to.
         path = ahead.result() if ahead and not ahead.exception() else self._download(position)
         with self._lock:
@@ -64,14 +69,18 @@ class Downloads:
         return path
 
     def fetch_companions(self, position: int, keys: Sequence[str]) -> list[Path] | None:
-        """Beside the file. Never ahead, since their size is not known."""
-        return fetch_companions(self._storages(keys[0]), keys, self._folder(position))
+        """Beside the file and as they are now, or None if one is missing. Never ahead: their size is not known.
+
+        Not the versions that were listed: a marker that is often rewritten would then hold its files for ever.
+        """
+        paths = list(takewhile(bool, (self._fetch_current(position, key) for key in keys)))
+        return cast("list[Path]", paths) if len(paths) == len(keys) else None
 
     def discard(self, position: int) -> None:
-        def remove(unused: object = None) -> None:
+        def remove(_: object = None) -> None:
             shutil.rmtree(self._scratch / str(position), ignore_errors=True)
-            if unused:
-                self._free(position)
+            with self._lock:
+                self._held_in_all -= sum(self._held.pop(position, {}).values())
 
         if ahead := self._take(position):  # Fetched for nothing, and it may still be arriving.
             ahead.add_done_callback(remove)
@@ -81,7 +90,7 @@ class Downloads:
     def make_room(self) -> None:
         """Delete what was fetched ahead, and fetch ahead no more. No file may be in use."""
         with self._lock:
-            self._next, ahead = len(self._items), dict(self._ahead)
+            self._next, self._is_alone, ahead = len(self._items), True, dict(self._ahead)
         wait(ahead.values())
         for position in ahead:
             self.discard(position)
@@ -94,17 +103,14 @@ class Downloads:
             self._next = max(self._next, position + 1)
             return self._ahead.pop(position, None)
 
-    def _free(self, position: int) -> None:
-        with self._lock:
-            self._room += self._sizes[position]
-
     def _reserve(self) -> tuple[int, Future[Path | None]] | None:
         """The next file to fetch ahead, if there is room for it. The caller holds the lock."""
-        if (position := self._next) >= self._horizon:
+        if (position := self._next) >= self._horizon or not self._needs_a_copy(position):
             return None
-        if self._sizes[position] >= self._room or not self._needs_a_copy(position):
+        # An earlier pipeline's output has a size only once it is looked up.
+        if not self._hold_ahead(position, 0 if (item := self._items[position]).result_of else item.size):
             return None
-        self._next, self._room = position + 1, self._room - self._sizes[position]
+        self._next = position + 1
         return position, self._ahead.setdefault(position, Future())
 
     def _download_ahead(self, reserved: tuple[int, Future[Path | None]] | None) -> None:
@@ -122,16 +128,64 @@ class Downloads:
         item = self._items[position]
         if item.result_of:
             files = (output := EarlierOutput(item, self._storages)).files()
-            if is_ahead:
-                self._take_room(position, sum(each.size for each in files.values()))
+            size = sum(each.size for each in files.values())
+            if not is_ahead:
+                self._hold_now(position, item.key, size)
+            elif not self._hold_ahead(position, size):
+                raise MemoryError  # It is then fetched in its turn.
             return output.fetch(files, self._folder(position))
+        if not is_ahead:
+            self._hold_now(position, item.key, item.size)
         return self._storages(item.key).fetch(item.key, item.version, self._folder(position), item.size)
 
-    def _take_room(self, position: int, size: int) -> None:
+    def _fetch_current(self, position: int, key: str) -> Path | None:
+        storage = self._storages(key)
+        for _ in range(_TRIES):  # It may be replaced between the two requests.
+            if (info := storage.current(key)) is None:
+                break
+            self._hold_now(position, key, info.size)
+            if path := storage.fetch(key, info.version, self._folder(position), info.size):
+                return path
+        return None
+
+    def _hold(self, position: int, key: str, size: int) -> None:
+        own = self._held.setdefault(position, {})
+        self._held_in_all += size - own.get(key, 0)
+        own[key] = size
+
+    def _hold_ahead(self, position: int, size: int) -> bool:
+        """Of a disk in memory, half is left to the work in progress and its outputs."""
         with self._lock:
-            if size >= self._room:
-                raise MemoryError  # It is then fetched in its turn.
-            self._sizes[position], self._room = size, self._room - size
+            if size + sum(sum(self._held[each].values()) for each in self._ahead) >= self._budget:
+                return False
+            if self._memory and self._held_in_all + size > (self._memory - memory_in_use()) / 2:
+                return False
+            self._hold(position, self._items[position].key, size)
+        return True
+
+    def _hold_now(self, position: int, key: str, size: int) -> None:
+        """A disk in memory does not say that it is full, so say it here, before the container is killed."""
+        if not (self._memory and self._needs_a_copy(position)):
+            return
+        with self._lock:
+            self._hold(position, key, size)
+            room, own = self._memory - memory_in_use(), sum(self._held[position].values())
+            # Among other files, an output may still wait for its upload.
+            if self._held_in_all <= room - (0 if self._is_alone else min(size, self._memory // 8)):
+                return
+            self._hold(position, key, 0)
+            is_too_large = own > (room if self._is_alone else self._memory)
+        refusal = Unreadable(
+            f"Cannot download {key}: it needs {file_size(own)}, and the job's disk is in its memory, of which "
+            f"{file_size(max(room, 0))} is free. Read it with {{url}} or item.open(), which make no copy, "
+            "or give the job more memory."
+        )
+        if is_too_large:
+            raise refusal
+        try:  # As on a full disk, so that it is tried again alone.
+            raise OSError(errno.ENOSPC, "Other files take up the memory")
+        except OSError:
+            raise refusal from None
 
     def _folder(self, position: int) -> Path:
         folder = self._scratch / str(position)
@@ -151,36 +205,4 @@ def bytes_in(path: Path) -> int:
 
 def default_budget() -> int:
     """Bytes to hold ahead. Memory counts too, because Cloud Run keeps its file system there."""
-    room = [
-        shutil.disk_usage(tempfile.gettempdir()).free,
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-    ]
-    for limit in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            room.append(int(Path(limit).read_text()))
-    return min(room) // 8
-
-
-_TRIES = 3
-
-
-def fetch_companions(storage: Storage, keys: Sequence[str], folder: Path) -> list[Path] | None:
-    """As they are now, or None if one is missing.
-
-    Not the versions that were listed: a marker that is often rewritten would then hold its files for ever.
-    """
-    paths = []
-    for key in keys:
-        if (path := _fetch(storage, key, folder)) is None:
-            return None
-        paths.append(path)
-    return paths
-
-
-def _fetch(storage: Storage, key: str, folder: Path) -> Path | None:
-    for _ in range(_TRIES):  # It may be replaced between the two requests.
-        if (info := storage.current(key)) is None:
-            break
-        if path := storage.fetch(key, info.version, folder, info.size):
-            return path
-    return None
+    return min(shutil.disk_usage(tempfile.gettempdir()).free, memory_limit()) // 8
