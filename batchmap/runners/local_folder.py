@@ -37,7 +37,7 @@ def is_locked(folder: Path) -> bool:
 def tail(path: Path, size: int = _KEPT_LOG) -> str:
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
-        return file.read().decode(errors="replace").strip()
+        return file.read(size).decode(errors="replace").strip()
     return ""
 
 
