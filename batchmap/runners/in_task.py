@@ -22,12 +22,11 @@ from typing import Any, Self
 
 from batchmap.errors import BatchmapError, ConfigError, Unavailable
 from batchmap.host import this_process
-from batchmap.model import UNVERSIONED, Ending, Handle, Outcome, Run
+from batchmap.model import Ending, Handle, Outcome, Run
 from batchmap.protocol.staging import FENCE, MANIFEST, OWNER, Staging
 from batchmap.records.checks import Check, Result
 from batchmap.runners.base import LedgerStorage, Runner
 from batchmap.runners.invocation import Launch
-from batchmap.storage import service_of
 from batchmap.storage.place import Storage
 from batchmap.text.masking import masked, secrets_in
 from batchmap.text.times import Duration
@@ -192,8 +191,6 @@ class InTask(Runner):
         try:
             if (manifest := staging.read_manifest()) is None:
                 return Ending(Outcome.LOST, "The launch was withdrawn.")
-            if self.jobs != 1 and manifest.items[0].version != UNVERSIONED:
-                storages = _logged_in(storages, manifest.items[0].key, str(self.output or ""))
             failures = work_through(
                 staging,
                 manifest,
@@ -313,7 +310,6 @@ class _Heartbeat:
                 was_given_up = storage.age(f"{self._folder}/{MANIFEST}") is None
                 if was_given_up or storage.age(f"{self._folder}/{_CANCEL}") is not None:
                     stopper.stop(Ending(Outcome.CANCELLED, "The work was cancelled."))
-                storage.hold_lock(self._token)
             except Unavailable as error:
                 log.warning("%s The work goes on for now.", error)
             except BatchmapError as error:
@@ -331,16 +327,6 @@ class _Heartbeat:
             if self._silence >= self._grace * 0.85 and stopper.guarded_threads and stopper.can_interrupt:
                 log.error("%s Its function would not stop, so the process ends.", _CUT_OFF.error)
                 os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _logged_in(storages: Callable[[str], Storage], *addresses: str) -> Callable[[str], Storage]:
-    """Gets the credentials for those addresses now, since Airflow answers only the task's own thread."""
-    ready = {}
-    for address in addresses:
-        with suppress(Exception):  # It comes again, explained, for the first file that needs the service.
-            (storage := storages(address)).connect()
-            ready[service_of(address)] = storage
-    return lambda uri: ready.get(service_of(uri)) or storages(uri)
 
 
 def _elsewhere(item: object) -> None:

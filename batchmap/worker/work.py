@@ -7,12 +7,12 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
 from batchmap.chunks import chunks
-from batchmap.model import FINAL
+from batchmap.model import FINAL, UNVERSIONED
 from batchmap.protocol.staging import Manifest, Receipts, Staging
 from batchmap.storage import service_of, storage_for
 from batchmap.storage.place import Storage
@@ -101,6 +101,10 @@ def work_through(
         if in_groups
         else SingleJournal(staging, jobs == size == 1)
     )
+    if jobs > 1 and manifest.items[0].version != UNVERSIONED:
+        for address in (manifest.items[0].key, str(output or "")):
+            with suppress(Exception):  # It comes again, explained, for the first file that needs the service.
+                storage(address).connect()  # Now, since Airflow answers only the task's own thread.
     caller = Caller(handler)
     with (
         Downloads([manifest.items[index] for index in indexes], storage, budget, jobs) as downloads,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import sqlite3
 import weakref
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
@@ -13,13 +13,17 @@ from sqlalchemy import Table, func, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.sql.expression import ColumnElement
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
 from batchmap.errors import BatchmapError, ConfigError, Unavailable
 from batchmap.ledger.db import versions
 from batchmap.ledger.db.dialects import is_sqlite
 from batchmap.ledger.db.engine import open_engine, parse_url, sql_state, without_secrets
+from batchmap.ledger.db.life_locks import holds_a_connection
+from batchmap.ledger.db.refusals import was_full
 from batchmap.ledger.db.schema import identity
+
+log = logging.getLogger(__name__)
 
 # A row of a result, whose columns are attributes. SQLAlchemy 1.4 and 2 spell its type differently.
 Row = Any
@@ -29,6 +33,8 @@ Operation = Callable[Concatenate[Connection, Arguments], Result]
 
 _UTF8_DATABASE = "createdb --encoding=UTF8 --locale=C --template=template0 NAME"
 _UNTRANSLATABLE_CHARACTER = "22P05"
+_TRIES = 5
+_BACK_OFF = wait_random_exponential(multiplier=0.25, min=0.1, max=8)
 
 
 class NotFound(ConfigError):
@@ -45,6 +51,9 @@ class Condition(NamedTuple):
 
 
 class Database:
+    # Not a cached_property: on Python 3.11, one ledger that waits would hold up every other.
+    _id: str | None = None
+
     def __init__(
         self, url: str, *, setting: str = "the ledger's URL", create: bool = True, upgrade: bool = True
     ) -> None:
@@ -75,16 +84,19 @@ class Database:
         """Where a SQLite ledger is."""
         return Path(str(self._url.database)) if self._engine.dialect.name == "sqlite" else None
 
-    @cached_property
+    @property
     def id(self) -> str:
         """The ledger's own random id. Reading it first creates or upgrades the tables, where that is allowed."""
+        if self._id:
+            return self._id
         if self.file and not self._create and not self.file.is_file():  # Connecting would make the file.
             raise self._no_ledger()
         if self.file and not self.file.parent.is_dir():
             raise ConfigError(
                 f"The folder {self.file.parent} does not exist. Create it, or correct {self._setting}."
             )
-        return self._persistently(self._open)
+        self._id = self._persistently(self._open)
+        return self._id
 
     def _open(self) -> str:
         with self._engine.begin() as conn:
@@ -173,9 +185,22 @@ class Database:
     def _persistently(self, work: Callable[[], Result]) -> Result:
         """Ride out a restart or a full server. Every transaction here is safe to repeat."""
         try:
-            return _RETRYING(work)
+            return Retrying(stop=self._gives_up, wait=_BACK_OFF, retry=_MAY_PASS, reraise=True)(work)
         except (DBAPIError, sqlite3.Error) as error:
             raise self._explain(error) from None
+
+    def _gives_up(self, tries: RetryCallState) -> bool:
+        """A run waits for as long as the server is full, since the tasks that fill it may work for hours.
+
+        A person who inspects does not. Nor does one of those tasks, or they could all wait for each other.
+        """
+        error = tries.outcome and tries.outcome.exception()
+        if tries.attempt_number % _TRIES or error is None:
+            return False
+        if not self._create or holds_a_connection() or not was_full(self._engine, error):
+            return True
+        log.warning("The database at %s has no free connection. Waiting for one.", self._location)
+        return False
 
     def _explain(self, error: Exception) -> BatchmapError:
         said = str(getattr(error, "orig", error)).strip().partition("\n")[0]
@@ -197,12 +222,7 @@ def _may_pass(error: BaseException) -> bool:
     return lost_connection or isinstance(error, OperationalError | InterfaceError | sqlite3.OperationalError)
 
 
-_RETRYING = Retrying(
-    retry=retry_if_exception(_may_pass),
-    stop=stop_after_attempt(5),
-    wait=wait_random_exponential(multiplier=0.25, min=0.1),
-    reraise=True,
-)
+_MAY_PASS = retry_if_exception(_may_pass)
 
 
 def public_id(conn: Connection, batch: int) -> str:

@@ -20,10 +20,11 @@ from batchmap.errors import ConfigError, missing_extra
 from batchmap.ledger.db.life_locks import keep_from_children
 from batchmap.text import unquoted
 
+CONNECT_SECONDS = 10
 _SQLITE_LOCK_SECONDS = 60
 _DRIVERS = ("psycopg2", "psycopg", "pg8000")
 # Without these, a peer that vanishes would hold its pipeline's lock, or our task, for hours.
-_LIBPQ_OPTIONS = {"connect_timeout": 10, "keepalives_idle": 30, "application_name": "batchmap"}
+_LIBPQ_OPTIONS = {"connect_timeout": CONNECT_SECONDS, "keepalives_idle": 30, "application_name": "batchmap"}
 _IDLE_TRANSACTION_LIMIT = "SET idle_in_transaction_session_timeout = '5min'"
 _INSTANCE = "cloud_sql_instance"
 _ROLES = ("roles/cloudsql.client", "roles/cloudsql.instanceUser")

@@ -11,26 +11,25 @@ from __future__ import annotations
 import fcntl
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakSet
 
-from sqlalchemy import BigInteger, func, literal, select
 from sqlalchemy.engine import Connection, Engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from batchmap.errors import ConfigError
 
 # The server drops a machine that has vanished after about a minute, and never one that is merely busy.
-_SETTINGS = {
-    "idle_in_transaction_session_timeout": "0",
-    "tcp_keepalives_idle": "30",
-    "tcp_keepalives_interval": "10",
-    "tcp_keepalives_count": "3",
-}
+_SETTINGS = (
+    "SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL tcp_keepalives_idle = 30; "
+    "SET LOCAL tcp_keepalives_interval = 10; SET LOCAL tcp_keepalives_count = 3"
+)
 log = logging.getLogger(__name__)
 _ours: WeakSet[Any] = WeakSet()
+_held: WeakSet[TransactionLock] = WeakSet()
 
 
 class FileLock:
@@ -77,44 +76,60 @@ class FileLock:
 
 
 class TransactionLock:
-    """An advisory lock of a PostgreSQL transaction.
+    """An advisory lock of a PostgreSQL transaction, on a connection that also does all of its holder's work.
 
-    Behind PgBouncer, a session's lock would stay with the server's connection.
-    The open transaction touches no table, so it holds up neither vacuuming nor an upgrade.
+    Behind PgBouncer, a session's lock would stay with the server's connection. Between two pieces of work the
+    open transaction has touched no table, so it holds up neither vacuuming nor an upgrade.
     """
 
     _conn: Connection | None = None
 
     def __init__(self, engine: Engine, token: str) -> None:
-        self._engine = engine
-        self._key = literal(int(token[:15], 16), BigInteger)
+        self._engine, self._key = engine, int(token[:15], 16)
+        # One message, so one round trip. The session's lock covers the moment between the two transactions.
+        self._commit = (
+            f"SELECT pg_advisory_lock_shared({self._key}); COMMIT; BEGIN; {_SETTINGS}; "
+            f"SELECT pg_advisory_xact_lock_shared({self._key}); SELECT pg_advisory_unlock_shared({self._key})"
+        )
 
     def hold(self) -> None:
-        """Also takes it again after the connection was lost."""
+        self.run("")
+        _held.add(self)
+
+    def run(self, work: Callable[[Connection], Any] | str) -> Any:
+        """Do and commit the work, which may be a statement. It takes the lock again if the connection was lost."""
         try:
             if self._conn is None:
-                self._conn = self._engine.connect()
-                self._conn.execute(
-                    select(*(func.set_config(*each, True) for each in _SETTINGS.items()))
-                ).all()
-            self._conn.execute(select(func.pg_advisory_xact_lock_shared(self._key))).all()
+                self._conn, self._pool = self._engine.connect(), self._engine.pool
+            statement, result = (work, None) if isinstance(work, str) else ("", work(self._conn))
+            self._conn.exec_driver_sql(f"{statement}; {self._commit}").close()
         except BaseException:
-            self.release()
+            self._disconnect(is_usable=False)
             raise
+        return result
 
     def release(self) -> None:
-        if (conn := self._conn) is not None:
-            self._conn = None
-            with suppress(SQLAlchemyError):
-                conn.invalidate()  # Or it would stay open in a pool that has been given up since.
-                conn.close()
+        """The connection goes back to the pool, so that the task need not queue for one to settle its batch."""
+        _held.discard(self)
+        self._disconnect(is_usable=True)
 
     def is_held(self) -> bool:
         with self._engine.begin() as conn:
-            return not conn.execute(select(func.pg_try_advisory_xact_lock(self._key))).scalar()
+            return not conn.exec_driver_sql(f"SELECT pg_try_advisory_xact_lock({self._key})").scalar()
 
-    def remove(self) -> None:
-        pass
+    def _disconnect(self, *, is_usable: bool) -> None:
+        if (conn := self._conn) is not None:
+            self._conn = None
+            with suppress(SQLAlchemyError):
+                # It would stay open in a pool that has been given up since.
+                if not is_usable or self._pool is not self._engine.pool:
+                    conn.invalidate()
+                conn.close()
+
+
+def holds_a_connection() -> bool:
+    """Whether this process keeps one for as long as its work takes."""
+    return bool(_held)
 
 
 def keep_from_children(file_or_connection: object, *_: object) -> None:

@@ -2,80 +2,111 @@
 
 from __future__ import annotations
 
+import copy
 import threading
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Self
 
 from sqlalchemy import func, select
 from sqlalchemy.engine import Connection
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from batchmap.errors import ConfigError, Unavailable
-from batchmap.ledger.db.database import Database
-from batchmap.ledger.db.dialects import among, clock, insert_if_absent
+from batchmap.ledger.db.database import Database, count_rows
+from batchmap.ledger.db.dialects import among, clock
 from batchmap.ledger.db.life_locks import FileLock, TransactionLock
 from batchmap.ledger.db.schema import executions, staging
 from batchmap.storage.place import Entry
 
-Result = TypeVar("Result")
+# One statement, so that a receipt costs one round trip. Once the execution has ended there is no time to store,
+# which the table refuses. On PostgreSQL the row's lock keeps a write from landing after the folder was cleared.
+_WRITE = """INSERT INTO batchmap_staging (token, name, data, written_at)
+VALUES ({0}, {1}, {2}, (SELECT {now} FROM batchmap_executions WHERE token = {0} AND ended_at IS NULL {lock}))
+ON CONFLICT (token, name) DO {action}"""
+_REPLACE = "UPDATE SET data = excluded.data, written_at = excluded.written_at"
+_ON_SQLITE = {"now": "strftime('%Y-%m-%d %H:%M:%f000', 'now')", "lock": ""}
+_ON_POSTGRES = {"now": "clock_timestamp()", "lock": "FOR SHARE"}
 
 
 class LedgerStaging:
     """Each folder's name ends in an execution's token. Once that has ended, nothing more can be written."""
 
-    def __init__(self, database: Database, patience: float = 0) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._retrying = Retrying(
-            retry=retry_if_exception_type(Unavailable),
-            stop=stop_after_delay(patience),
-            wait=wait_fixed(0.5),
-            reraise=True,
-        )
-        self._one_connection = threading.Lock()  # Receipts are read from several threads.
+        self._patience = 0.0
+        self._one_connection = threading.Lock()  # Several threads read and write.
         self._locks: dict[str, FileLock | TransactionLock] = {}
 
     @property
     def can_lose_locks(self) -> bool:
         return self._database.file is None
 
-    def patient(self, seconds: float) -> LedgerStaging:
-        return LedgerStaging(self._database, seconds)
+    def patient(self, seconds: float) -> Self:
+        twin = copy.copy(self)
+        twin._patience = seconds
+        return twin
 
     def read(self, uri: str) -> bytes | None:
         query = select(staging.c.data).where(*_at(uri))
-        data = self._run(lambda conn: conn.execute(query).scalar())
+        data = self._run(uri.rpartition("/")[0], lambda conn: conn.execute(query).scalar())
         return None if data is None else bytes(data)
 
     def write(self, uri: str, data: bytes, *, create_only: bool = False) -> None:
-        if not self._run(lambda conn: _write(conn, uri, data, create_only), writes=True) and not create_only:
-            raise ConfigError("The batch was settled while this task worked on it, so the task has stopped.")
+        folder, _, name = uri.rpartition("/")
+
+        token, action = _token(folder), "NOTHING" if create_only else _REPLACE
+        try:
+            if self._database.file:
+                statement = _WRITE.format("?1", "?2", "?3", action=action, **_ON_SQLITE)
+                self._run(
+                    folder, lambda conn: conn.exec_driver_sql(statement, (token, name, data)), writes=True
+                )
+            else:  # A message of several statements takes no parameters.
+                literals = (_literal(token), _literal(name), f"decode('{data.hex()}', 'hex')")
+                self._run(folder, _WRITE.format(*literals, action=action, **_ON_POSTGRES), writes=True)
+        except ConfigError:
+            live = (executions.c.token == token, executions.c.ended_at.is_(None))
+            if self._run(folder, lambda conn: count_rows(conn, executions, *live)):
+                raise
+            if not create_only:
+                problem = "The batch was settled while this task worked on it, so the task has stopped."
+                raise ConfigError(problem) from None
 
     def names(self, folder: str) -> dict[str, Entry]:
         query = select(staging.c.name, staging.c.written_at, func.length(staging.c.data))
-        rows = self._run(lambda conn: conn.execute(query.where(staging.c.token == _token(folder))).all())
+        rows = self._run(
+            folder, lambda conn: conn.execute(query.where(staging.c.token == _token(folder))).all()
+        )
         return {name: Entry(written.timestamp(), size) for name, written, size in rows}
 
     def remove_folder(self, folder: str) -> None:
         """It goes with its last row."""
 
     def delete(self, folder: str, names: Sequence[str]) -> None:
-        statement = staging.delete().where(staging.c.token == _token(folder))
-        self._run(lambda conn: conn.execute(statement.where(among(conn, staging.c.name, names))), writes=True)
-        self._new_lock(_token(folder)).remove()
+        rows = staging.delete().where(staging.c.token == _token(folder))
+        self._run(
+            folder, lambda conn: conn.execute(rows.where(among(conn, staging.c.name, names))), writes=True
+        )
+        if self._database.file:
+            FileLock(self._database.file, _token(folder)).remove()
 
     def age(self, uri: str) -> float | None:
         def read(conn: Connection) -> float | None:
             row = conn.execute(select(staging.c.written_at, clock(conn)).where(*_at(uri))).first()
             return None if row is None else (row.now - row.written_at).total_seconds()
 
-        return self._run(read)
+        age: float | None = self._run(uri.rpartition("/")[0], read)
+        return age
 
     def hold_lock(self, token: str) -> None:
-        self._database._persistently(self._locks.setdefault(token, self._new_lock(token)).hold)
+        with self._one_connection:
+            self._database._persistently(self._locks.setdefault(token, self._new_lock(token)).hold)
 
     def release_lock(self, token: str) -> None:
-        if lock := self._locks.pop(token, None):
-            lock.release()
+        with self._one_connection:
+            if lock := self._locks.pop(token, None):
+                lock.release()
 
     def is_locked(self, token: str) -> bool:
         return self._database._persistently(self._new_lock(token).is_held)
@@ -84,22 +115,28 @@ class LedgerStaging:
         file = self._database.file
         return FileLock(file, token) if file else TransactionLock(self._database._engine, token)
 
-    def _run(self, work: Callable[[Connection], Result], *, writes: bool = False) -> Result:
-        with self._one_connection:
-            return self._retrying(lambda: self._database._transact(work, writes))
+    def _run(self, folder: str, work: Callable[[Connection], Any] | str, *, writes: bool = False) -> Any:
+        """Whoever holds the folder's lock has a connection already, and must not wait for another."""
+        give_up_at = time.monotonic() + self._patience
+        while True:
+            try:
+                with self._one_connection:
+                    if isinstance(lock := self._locks.get(_token(folder)), TransactionLock):
+                        return self._database._persistently(partial(lock.run, work))
+                    return self._database._transact(partial(_perform, work), writes)
+            except Unavailable:
+                if time.monotonic() >= give_up_at:
+                    raise
+            time.sleep(0.5)
 
 
-def _write(conn: Connection, uri: str, data: bytes, create_only: bool) -> bool:
-    folder, _, name = uri.rpartition("/")
-    live = select(clock(conn)).where(executions.c.token == _token(folder), executions.c.ended_at.is_(None))
-    # The row's lock keeps this write from landing after the execution has been settled and cleared.
-    if (now := conn.execute(live.select_from(executions).with_for_update(read=True)).scalar()) is None:
-        return False
-    content = {"data": data, "written_at": now}
-    added = conn.execute(insert_if_absent(conn, staging).values(token=_token(folder), name=name, **content))
-    if not (added.rowcount == 1 or create_only):
-        conn.execute(staging.update().where(*_at(uri)).values(content))
-    return True
+def _perform(work: Callable[[Connection], Any] | str, conn: Connection) -> Any:
+    return conn.exec_driver_sql(work) if isinstance(work, str) else work(conn)
+
+
+def _literal(text: str) -> str:
+    """In hexadecimal, so that nothing in it can be taken for SQL."""
+    return "E'" + "".join(f"\\x{byte:02x}" for byte in text.encode()) + "'"
 
 
 def _token(folder: str) -> str:

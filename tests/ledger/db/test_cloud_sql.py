@@ -46,7 +46,7 @@ def test_pg8000_takes_a_full_server_for_a_passing_trouble(postgres):
     with create_engine(url, poolclass=NullPool, future=True).begin() as conn:
         conn.execute(text("CREATE USER crowded_out PASSWORD 'secret' CONNECTION LIMIT 0"))
     with pytest.raises(Unavailable, match="too many connections"):
-        Ledger(f"postgresql+pg8000://crowded_out:secret@{address}").counts("clips")
+        Ledger(f"postgresql+pg8000://crowded_out:secret@{address}", create=False).counts("clips")
 
 
 @pytest.mark.service
