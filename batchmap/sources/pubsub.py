@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from batchmap.clouds.gcp import GoogleAccess
-from batchmap.clouds.pubsub import Subscription
 from batchmap.errors import ConfigError
 from batchmap.host import Host
 from batchmap.model import Page
 from batchmap.sources.patterns import Pattern
 from batchmap.text import unquoted
 from batchmap.text.times import Duration, parse_duration
+
+if TYPE_CHECKING:
+    from batchmap.clouds.pubsub import Subscription
 
 _NAME = re.compile(
     r"(?:(?:https:)?//pubsub\.googleapis\.com/(?:v1/)?|/)?projects/([\w.:-]+)/(subscriptions|topics)/([\w.~+%-]+)/?",
@@ -53,6 +55,8 @@ class PubSub:
         return f"PubSub({self.subscription!r})"
 
     def open(self, google: GoogleAccess) -> Subscription:
+        from batchmap.clouds.pubsub import Subscription
+
         return Subscription(self.subscription, google, self.endpoint)
 
 

@@ -8,10 +8,10 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property, partial
 from itertools import chain, repeat
 from operator import itemgetter
@@ -37,8 +37,9 @@ from google.resumable_media import DataCorruption, InvalidResponse
 
 from batchmap.chunks import chunks
 from batchmap.clouds import commands
+from batchmap.clouds.background import in_background
 from batchmap.clouds.gcp import BILLING_ROLE, REQUEST_TIMEOUT, GoogleAccess, billing_project, explained
-from batchmap.errors import ConfigError, Unreadable
+from batchmap.errors import ConfigError, Denied, Unreadable
 from batchmap.model import Listed
 from batchmap.storage import Access
 from batchmap.storage.bucket import (
@@ -51,7 +52,7 @@ from batchmap.storage.bucket import (
     words_for,
 )
 from batchmap.storage.checksums import Checksum
-from batchmap.storage.moves import Chore
+from batchmap.storage.moves import Chore, Retained
 from batchmap.storage.place import OUTPUT_NOTES, Info, Purpose, VersionGone, content_type, corrupt
 
 log = logging.getLogger(__name__)
@@ -112,6 +113,11 @@ class GcsStorage(BucketStorage):
         bucket, name = split(uri)
         return self.bucket(bucket).blob(name, generation=version and int(version))
 
+    @property
+    def _payer(self) -> dict[str, str]:
+        """For a request that the client has no method for."""
+        return {"userProject": self.google.billing_project} if self.google.billing_project else {}
+
     def _apart(self) -> GcsStorage:
         """With connections of its own, so that one file's slices do not use up those of the other files."""
         return GcsStorage(self.google, self.endpoint)
@@ -120,22 +126,33 @@ class GcsStorage(BucketStorage):
         (blob := self.blob(uri, version)).reload(retry=RETRY)
         return blob
 
-    def explained(self, purpose: Purpose, uri: str, verb: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def explained(self, purpose: Purpose, uri: str, verb: str) -> Iterator[None]:
         action, missing, bucket = words_for(purpose, uri, verb)
-        hints = {}
+        role = f"{_READER if purpose == 'source' else _WRITER} on {bucket}"
+        try:
+            with explained(action, missing=missing, role=role, hints=self._hints(purpose)):
+                yield
+        except Denied:
+            # A hold is refused just like a missing permission, but the object's metadata shows it.
+            if purpose in ("output", "removal"):
+                with suppress(GoogleAPIError, OSError, ValueError):
+                    _refuse_retained(self._loaded(uri), purpose, uri)
+            raise
+
+    def _hints(self, purpose: Purpose) -> dict[int, str]:
         if purpose == "staging":
-            hints = {400: "staging= cannot be in a Requester Pays bucket or a zonal one."}
-        elif purpose == "source" and (project := self.google.billing_project):
-            hints = {
+            return {
+                400: "staging= cannot be in a Requester Pays bucket or a zonal one.",
+                403: "staging= also cannot be in a bucket with a retention policy or default holds.",
+            }
+        if purpose == "source" and (project := self.google.billing_project):
+            return {
                 400: f"Check that requester_pays={project!r} names a project with billing.",
                 403: f"To bill {project}, the account also needs {BILLING_ROLE} on that project.",
             }
-        elif purpose == "source":
-            hints = {
-                400: "For a Requester Pays bucket, set requester_pays= in Files() to the project to bill."
-            }
-        role = _READER if purpose == "source" else _WRITER
-        return explained(action, missing=missing, role=f"{role} on {bucket}", hints=hints)
+        unpaid = "For a Requester Pays bucket, set requester_pays= in Files() to the project to bill."
+        return {400: unpaid} if purpose == "source" else {}
 
     def fix_command(self, folder: str, *, is_missing: bool, writes: bool) -> str:
         bucket = f"gs://{split(folder)[0] or 'BUCKET'}"  # A template may name it.
@@ -199,8 +216,9 @@ class GcsStorage(BucketStorage):
 
     def notifications(self, bucket: str) -> list[dict[str, Any]]:
         """As JSON, because the client's own objects refuse a topic whose project is given by its number."""
-        query = {"userProject": self.google.billing_project} if self.google.billing_project else {}
-        reply = self.client._get_resource(f"/b/{bucket}/notificationConfigs", query_params=query, retry=RETRY)
+        reply = self.client._get_resource(
+            f"/b/{bucket}/notificationConfigs", query_params=self._payer, retry=RETRY
+        )
         return list(reply.get("items", []))
 
     # Reading.
@@ -280,50 +298,75 @@ class GcsStorage(BucketStorage):
 
     def put(self, uri: str, file: Path, labels: Mapping[str, str], root: str, *, replace: bool) -> bool:
         blob, generation, crc32c = self.blob(uri), None if replace else 0, Checksum("crc32c").of_file(file)
-        blob.metadata, blob.content_type = dict(labels), content_type(uri)
+        blob.metadata, blob.content_type, blob.crc32c = dict(labels), content_type(uri), crc32c
         with suppress(PreconditionFailed):
-            if file.stat().st_size < LARGE:
-                # Given beforehand, the service checks it before the object appears, and not the client afterwards.
-                blob.crc32c, blob.chunk_size = crc32c, _UPLOAD_CHUNK
-                blob.upload_from_filename(
-                    str(file), if_generation_match=generation, checksum=None, retry=RETRY
-                )
-            else:
-                with self._draft(root, f"{uri}{sorted(labels.items())}", file, crc32c) as draft:
-                    _rewrite(draft, blob, generation)
+            if file.stat().st_size >= LARGE:
+                with self._draft(root, f"{uri}{sorted(labels.items())}") as draft:
+                    if draft:
+                        return self._put_through(draft, file, blob, generation)
+            # Given a checksum beforehand, the service checks it before the object appears.
+            blob.chunk_size = _UPLOAD_CHUNK
+            blob.upload_from_filename(str(file), if_generation_match=generation, checksum=None, retry=RETRY)
             return True
         return False
 
     @contextmanager
-    def _draft(self, root: str, writer: str, file: Path, crc32c: str) -> Iterator[Blob]:
-        """An upload in parts takes no precondition, so it goes to a hidden name, which the next try reuses."""
+    def _draft(self, root: str, writer: str) -> Iterator[Blob | None]:
+        """An upload in parts takes no precondition, so it goes to a hidden name, which the next try reuses.
+
+        None where the bucket would retain the draft. An empty one shows that, which costs nothing to keep.
+        """
         uri = f"{root}{OUTPUT_NOTES}/drafts/{hashlib.sha256(writer.encode()).hexdigest()[:32]}"
-        draft = self._apart().blob(uri)
-        draft.storage_class = "STANDARD"  # Other classes charge for a month at least.
         try:
-            # If the last reply was lost, the upload is no longer known, but the draft is there.
-            with suppress(NotFound):
-                _upload_in_slices(file, draft)
-            draft.reload(retry=RETRY)
-            if draft.crc32c != crc32c:
-                raise ConnectionError("what arrived does not match the file's checksum.")
-            yield draft
+            (empty := self.blob(uri)).upload_from_string(b"", retry=RETRY)
+        except Forbidden:  # An earlier try's is retained, or the plain upload will be refused too.
+            empty = None
+        if empty is None or _retention_of(empty):
+            yield None
+            return
+        try:
+            yield self._apart().blob(uri)
         finally:
             try:
                 with suppress(NotFound):
-                    draft.delete(retry=RETRY.with_timeout(_SECONDS_TO_TIDY))
+                    self.blob(uri).delete(retry=RETRY.with_timeout(_SECONDS_TO_TIDY))
             except (GoogleAPIError, OSError) as error:
                 log.warning("The draft %s is left behind, and can be deleted: %s", uri, error)
 
+    def _put_through(self, draft: Blob, file: Path, blob: Blob, generation: int | None) -> bool:
+        """Moved and not copied, since soft delete would keep a deleted draft, and bill it, for a week."""
+        draft.metadata, draft.content_type = blob.metadata, blob.content_type
+        # If the last reply was lost, the upload is no longer known, but the draft is there.
+        with suppress(NotFound):
+            _upload_in_slices(file, draft)
+        draft.reload(retry=RETRY)
+        if draft.crc32c != blob.crc32c:
+            raise ConnectionError("what arrived does not match the file's checksum.")
+        query = {"ifSourceGenerationMatch": draft.generation, "ifGenerationMatch": generation}
+        try:  # Older clients have no `move_blob`.
+            self.client._post_resource(
+                f"{draft.path}/moveTo/o/{quote(blob.name, safe='')}",
+                None,
+                query_params={name: value for name, value in query.items() if value is not None}
+                | self._payer,
+                retry=RETRY,
+            )
+        except NotFound:  # The reply to an earlier request may have been lost.
+            found = blob.bucket.get_blob(blob.name, retry=RETRY)
+            return bool(found) and (found.crc32c, found.metadata) == (blob.crc32c, blob.metadata)
+        return True
+
     def copy(self, chore: Chore, original: Info, target: str, labels: dict[str, str]) -> bool:
-        """Not objects.move, which works only within a bucket, takes no label, and is missing from older clients."""
-        copy = self.blob(target)
+        """Not objects.move, which works only within a bucket and takes no label."""
+        _refuse_retained(original.raw, "removal", chore.key)
+        copy, token = self.blob(target), None
         for name in _KEPT:
             if value := getattr(original.raw, name):
                 setattr(copy, name, value)
         copy.metadata = labels
-        try:
-            _rewrite(original.raw, copy, 0)
+        try:  # One request, unless the location or storage class differs. The target appears with the last.
+            while token := copy.rewrite(original.raw, token, if_generation_match=0, retry=RETRY)[0]:
+                pass
         except (PreconditionFailed, NotFound) as error:
             if isinstance(error, NotFound) and self.original(chore):  # So the archive's bucket is missing.
                 raise
@@ -395,11 +438,27 @@ def _unless_gone(key: str) -> Iterator[None]:
         raise VersionGone(key) from None
 
 
-def _rewrite(source: Blob, target: Blob, generation: int | None) -> None:
-    """One request, unless the location or storage class differs. The target appears with the last."""
-    token = None
-    while token := target.rewrite(source, token, if_generation_match=generation, retry=RETRY)[0]:
-        pass
+def _retention_of(blob: Blob) -> str | None:
+    """What keeps the object as it is, and for how long."""
+    if blob.temporary_hold or blob.event_based_hold:
+        return f"{'a temporary' if blob.temporary_hold else 'an event-based'} hold until that is released"
+    until = blob.retention_expiration_time
+    return (
+        f"a retention policy until {until:%Y-%m-%d %H:%M} UTC"
+        if until and until > datetime.now(UTC)
+        else None
+    )
+
+
+def _refuse_retained(blob: Blob, purpose: Purpose, uri: str) -> None:
+    if not (retention := _retention_of(blob)):
+        return
+    raise Retained(
+        f"Cannot replace the output {uri}: it is under {retention}. Requeue this file after that, or give each "
+        "version an output of its own with {idempotency_key}."
+        if purpose == "output"
+        else f"{uri} is under {retention}, and stays in place until then."
+    ) from None
 
 
 def _download_in_one(blob: Blob, file: BinaryIO) -> None:
@@ -456,20 +515,16 @@ class _Transfer(Retry):
 
     def run(self, transfer: Callable[[Retry], None]) -> None:
         """In another thread, so that a signal need not wait for the slices under way."""
-        outcome: Future[None] = Future()
 
         def lead() -> None:
+            self._leader = threading.current_thread()
             try:
                 transfer(self)
-                outcome.set_result(None)
-            except BaseException as error:
-                # A failure to discard the slices would hide the cause.
-                outcome.set_exception(self._failure or error)
+            except BaseException as error:  # A failure to discard the slices would hide the cause.
+                raise self._failure or error from None
 
-        self._leader = threading.Thread(target=lead, daemon=True)
-        self._leader.start()
         try:
-            outcome.result()
+            in_background(lead).result()
         except InvalidResponse as error:  # Unlike the client's other calls, this gives the raw reply.
             raise from_http_status(error.response.status_code, error.response.text) from None
         finally:

@@ -8,7 +8,12 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from batchmap.errors import BatchmapError
 from batchmap.storage.paths import LONGEST_NAME
+
+
+class Retained(BatchmapError):
+    """A retention policy or a hold keeps one file from being replaced, moved or deleted. No permission would help."""
 
 
 class Chore(NamedTuple):

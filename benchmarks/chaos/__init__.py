@@ -1,1 +1,1 @@
-"""batchmap and a hand-written DAG under one seeded plan of faults. docs/guarantees.md has the method."""
+"""batchmap and a hand-written DAG under one seeded plan of faults. BENCHMARKS.md has the method."""

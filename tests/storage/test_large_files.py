@@ -11,6 +11,7 @@ from batchmap import Files
 from batchmap.errors import Denied, NotThere, Unreadable
 from batchmap.storage import storage_for
 from batchmap.storage.bucket import LARGE, SLICES_AT_ONCE
+from batchmap.storage.moves import Retained
 from batchmap.testing import FakeAws, FakeGcs
 from batchmap.testing.http import Fault
 from tests.sources.test_files import listing
@@ -136,7 +137,7 @@ def test_of_two_racing_outputs_one_is_published_whole_with_its_labels(cloud, dat
 
 
 @only_gcs
-@pytest.mark.parametrize("lost", ["upload_part", "join_parts", "copy"])
+@pytest.mark.parametrize("lost", ["upload_part", "join_parts", "move"])
 def test_an_output_replaces_its_earlier_self_despite_a_lost_reply(cloud, data, file, lost):
     cloud.fake.put(cloud.key, "earlier")
     cloud.fake.fail(lost, drop=True, after=True)
@@ -147,7 +148,7 @@ def test_an_output_replaces_its_earlier_self_despite_a_lost_reply(cloud, data, f
 
 
 @only_gcs
-@pytest.mark.parametrize("refused", ["start_parts", "upload_part", "copy"])
+@pytest.mark.parametrize("refused", ["start_parts", "upload_part", "move"])
 def test_a_refused_upload_stops_at_once_and_leaves_nothing(cloud, file, refused):
     cloud.fake.fail(refused, status=403, times=None)
     with pytest.raises(Denied, match="objectUser"):
@@ -155,6 +156,21 @@ def test_a_refused_upload_stops_at_once_and_leaves_nothing(cloud, file, refused)
     assert cloud.fake.count(refused) <= SLICES_AT_ONCE
     assert not cloud.fake.names(cloud.root)
     assert not cloud.fake.unfinished_uploads
+
+
+@only_gcs
+def test_a_draft_is_moved_and_not_copied(cloud, file):
+    assert cloud.put(file)
+    assert (cloud.fake.count("move"), cloud.fake.count("copy")) == (1, 0)
+
+
+@only_gcs
+def test_a_bucket_that_retains_its_objects_keeps_no_second_copy(cloud, data, file):
+    cloud.fake.retain("films", 3600)
+    assert cloud.put(file)
+    assert sorted(len(cloud.fake.read(each)) for each in cloud.fake.names(cloud.root)) == [0, len(data)]
+    with pytest.raises(Retained, match="retention policy"):
+        cloud.put(file, replace=True)
 
 
 def test_a_missing_bucket_is_named(cloud, file):

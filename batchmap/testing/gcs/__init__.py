@@ -20,8 +20,9 @@ from batchmap.testing.gcs.bucket import (
 )
 from batchmap.testing.gcs.contents import Contents, patched
 from batchmap.testing.gcs.glob import compile_glob
-from batchmap.testing.gcs.multipart import MultipartUpload, refuse_preconditions, xml_error, xml_reply
+from batchmap.testing.gcs.multipart import MultipartUpload, xml_error, xml_reply
 from batchmap.testing.gcs.parameters import (
+    check_is_free,
     check_preconditions,
     page_token,
     read_page_token,
@@ -52,8 +53,8 @@ _compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).enco
 class FakeGcs(Contents):
     """Cloud Storage on a loopback port. The Python methods bypass faults and `deny()`.
 
-    Operations, for `fail()`, `count()` and `on_request`: list, get, download, upload, copy, patch, delete,
-    get_bucket, get_layout, delete_folder and test_permissions. An upload in parts has start_parts,
+    Operations, for `fail()`, `count()` and `on_request`: list, get, download, upload, copy, move, patch,
+    delete, get_bucket, get_layout, delete_folder and test_permissions. An upload in parts has start_parts,
     upload_part, join_parts and discard_parts. Notification configurations have list_notifications,
     add_notification and delete_notification. A batch is one `batch`, and each call in it is also its own
     operation.
@@ -103,6 +104,7 @@ class FakeGcs(Contents):
             ),
             Route("batch", "POST", "/batch/storage/v1", self._batch),
             Route("copy", "POST", f"{bucket}/o/([^/]+)/rewriteTo/b/([^/]+)/o/(.+)", self._rewrite),
+            Route("move", "POST", f"{bucket}/o/([^/]+)/moveTo/o/(.+)", self._move),
             Route("start_parts", "POST uploads", _XML_OBJECT.pattern, self._start_parts),
             Route("upload_part", "PUT", _XML_OBJECT.pattern, self._upload_part),
             Route("join_parts", "POST", _XML_OBJECT.pattern, self._join_parts),
@@ -146,8 +148,9 @@ class FakeGcs(Contents):
         return self._existing_bucket(name)
 
     def _admit_write(self, bucket: Bucket, name: str) -> None:
-        if bucket.get(name):  # To replace an object is also to delete it.
+        if stored := bucket.get(name):  # To replace an object is also to delete it.
             self._permitted_bucket(bucket.name, "storage.objects.delete")
+            check_is_free(stored)
 
     def _requested_object(self, request: Request, bucket: str, name: str, permission: str) -> StoredObject:
         stored = self._permitted_bucket(bucket, permission).get(name)
@@ -281,7 +284,7 @@ class FakeGcs(Contents):
         return answer_batch(request, lambda call: self._answer(call, in_batch=True))
 
     def _delete(self, request: Request, bucket: str, name: str) -> Response:
-        self._requested_object(request, bucket, name, "storage.objects.delete")
+        check_is_free(self._requested_object(request, bucket, name, "storage.objects.delete"))
         self._buckets[bucket].delete(name)
         return Response(204)
 
@@ -338,15 +341,32 @@ class FakeGcs(Contents):
         resource = resources.object_renderer(self.endpoint, {})(copy)
         return Response.json({"kind": "storage#rewriteResponse", "done": True, "resource": resource, **sizes})
 
+    def _move(self, request: Request, bucket_name: str, name: str, to_name: str) -> Response:
+        for verb in ("get", "delete", "create"):
+            bucket = self._permitted_bucket(bucket_name, f"storage.objects.{verb}")
+        if name == to_name:
+            raise ApiError(400, "The source and destination must have different object names.")
+        if (source := bucket.get(name)) is None:
+            raise ApiError(404, f"No such object: {bucket_name}/{name}")
+        check_preconditions(request, source, "Source")
+        check_preconditions(request, bucket.get(to_name))
+        check_is_free(source)
+        self._admit_write(bucket, to_name)
+        bucket.delete(name)
+        details = replace(source.details, metageneration=1, updated=None)
+        moved = source._replace(
+            name=to_name, generation=next(self._generations), created=time.time(), details=details
+        )
+        bucket.put(moved)
+        return self._object_response(request, moved)
+
     def _start_parts(self, request: Request, bucket: str, name: str) -> Response:
         self._permitted_bucket(bucket, "storage.multipartUploads.create")
-        refuse_preconditions(request)
         self.unfinished_uploads[upload_id := uuid.uuid4().hex] = MultipartUpload(request)
         return xml_reply("InitiateMultipartUploadResult", Bucket=bucket, Key=name, UploadId=upload_id)
 
     def _unfinished_upload(self, request: Request, bucket: str, verb: str = "create") -> MultipartUpload:
         self._permitted_bucket(bucket, f"storage.multipartUploads.{verb}")
-        refuse_preconditions(request)
         upload = self.unfinished_uploads.get(request.query.get("uploadId", ""))
         if upload is None or upload.opening_request.path != request.path:
             raise ApiError(404, "The requested upload was not found.", "NoSuchUpload")

@@ -64,6 +64,13 @@ class StoredObject(NamedTuple):
     size: int
     created: float
     details: Details
+    # The seconds of its bucket's retention policy.
+    retention: float = 0
+
+    @property
+    def retained_until(self) -> float | None:
+        is_running = self.retention and not self.details.properties.get("eventBasedHold")
+        return self.created + self.retention if is_running else None
 
     @property
     def data(self) -> bytes:
@@ -95,6 +102,7 @@ class Bucket:
         self.created = created
         self.requester_pays = False
         self.zonal = False
+        self.retention = 0.0
         # With a hierarchical namespace. Each ends in a slash, and outlives its objects.
         self.folders: set[str] | None = None
         self._names: list[str] = []
@@ -158,6 +166,10 @@ class Bucket:
             self._details.pop(name, None)
             for column in self._rendered.values():
                 del column[row]
+
+    def retain(self, seconds: float) -> None:
+        self.retention = seconds
+        self._rendered.clear()
 
     def names(self, prefix: str) -> list[str]:
         return self._names[bisect_left(self._names, prefix) : self._end_of(prefix)]
@@ -230,7 +242,13 @@ class Bucket:
         name = self._names[row]
         details = self._details.get(name, _NO_DETAILS)
         return StoredObject(
-            self.name, name, self._generations[row], self._sizes[row], self._created[row], details
+            self.name,
+            name,
+            self._generations[row],
+            self._sizes[row],
+            self._created[row],
+            details,
+            self.retention,
         )
 
     def _locate(self, name: str) -> tuple[int, bool]:

@@ -110,6 +110,16 @@ class Contents(FakeService):
         """Make it an object that was written with a customer-supplied key. Downloads are then refused."""
         self._change(uri, key_sha256=base64.b64encode(hashlib.sha256(key).digest()).decode())
 
+    def retain(self, bucket: str, seconds: float) -> None:
+        """Set a retention policy: an object cannot be replaced, moved or deleted until it is so old. 0 ends it."""
+        with self._lock:
+            self._ensure_bucket(bucket).retain(seconds)
+
+    def hold(self, uri: str, is_held: bool = True) -> None:
+        """Place or release a temporary hold, under which an object cannot be replaced, moved or deleted."""
+        with self._lock:
+            self._edit(self._object_at(uri), {"temporaryHold": is_held})
+
     def corrupt(self, uri: str) -> None:
         """Make downloads of an object differ from its checksums."""
         self._change(uri, checksums=Checksums.of(self.read(uri) + b"lost"))
@@ -159,7 +169,9 @@ class Contents(FakeService):
 
     def _write(self, bucket: Bucket, name: str, data: bytes, properties: Json, now: float) -> StoredObject:
         details = Details(data, Checksums.of(data), properties)
-        stored = StoredObject(bucket.name, name, next(self._generations), len(data), now, details)
+        stored = StoredObject(
+            bucket.name, name, next(self._generations), len(data), now, details, bucket.retention
+        )
         bucket.put(stored)
         return stored
 

@@ -1,4 +1,4 @@
-"""Uploads in parts, which only Cloud Storage's XML API has."""
+"""Uploads in parts, which only Cloud Storage's XML API has. It ignores their preconditions."""
 
 from __future__ import annotations
 
@@ -27,11 +27,6 @@ def xml_reply(root: str, status: int = 200, **fields: str) -> Response:
 def xml_error(error: ApiError) -> Response:
     code = error.reason or _CODES.get(error.status, "InternalError")
     return xml_reply("Error", error.status, Code=code, Message=error.message, Details=error.message)
-
-
-def refuse_preconditions(request: Request) -> None:
-    if any(name.lower().startswith("x-goog-if-") for name in request.headers):
-        raise ApiError(400, "Preconditions are not supported for multipart uploads.", "NotImplemented")
 
 
 @dataclass

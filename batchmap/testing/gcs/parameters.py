@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+import time
 
 from batchmap.testing.gcs import resources
 from batchmap.testing.gcs.bucket import (
@@ -28,14 +29,23 @@ def writable(resource: Json) -> Json:
     return {key: value for key, value in resource.items() if key in resources.WRITABLE_PROPERTIES}
 
 
-def check_preconditions(request: Request, stored: StoredObject | None) -> None:
+def check_preconditions(request: Request, stored: StoredObject | None, whose: str = "") -> None:
     actual = {
         "Generation": stored.generation if stored else 0,
         "Metageneration": stored.details.metageneration if stored else 0,
     }
     for subject, value in actual.items():
-        if request.integer(f"if{subject}Match") not in (None, value):
+        if request.integer(f"if{whose}{subject}Match") not in (None, value):
             raise ApiError(412, "At least one of the pre-conditions you specified did not hold.")
+
+
+def check_is_free(stored: StoredObject) -> None:
+    """Before it is replaced, moved or deleted. A hold's refusal has the same reason as a missing permission."""
+    start, end = f"Object '{stored.bucket}/{stored.name}' is", "cannot be deleted or overwritten"
+    if any(map(stored.details.properties.get, ("temporaryHold", "eventBasedHold"))):
+        raise ApiError(403, f"{start} under an active hold and {end} until the hold is removed.")
+    if (stored.retained_until or 0) > time.time():
+        raise ApiError(403, f"{start} subject to a retention policy and {end} yet.", "retentionPolicyNotMet")
 
 
 def requested_span(request: Request, size: int) -> range | None:

@@ -36,7 +36,6 @@ _ABSENT_FIELDS = (
     "owner",
     "restoreToken",
     "retention",
-    "retentionExpirationTime",
     "softDeleteTime",
     "timeDeleted",
 )
@@ -132,6 +131,7 @@ def object_renderer(endpoint: str, selection: Selection) -> Callable[[StoredObje
         "updated": lambda stored: _timestamp(stored.updated),
         "timeStorageClassUpdated": lambda stored: _timestamp(stored.created),
         "timeFinalized": lambda stored: None if stored.finalized is None else _timestamp(stored.finalized),
+        "retentionExpirationTime": lambda stored: stored.retained_until and _timestamp(stored.retained_until),
         "customerEncryption": lambda stored: (
             stored.details.key_sha256
             and {"encryptionAlgorithm": "AES256", "keySha256": stored.details.key_sha256}
