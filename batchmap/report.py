@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from batchmap.errors import ConfigError
 from batchmap.model import State
+from batchmap.policy.tolerance import Tolerance
 from batchmap.text import count, printable, sample_lines
 from batchmap.text.error_kinds import gist_of
 
@@ -19,29 +18,6 @@ class Unfinished(NamedTuple):
     key: str
     state: State
     error: str | None
-
-
-class Tolerance(NamedTuple):
-    """How many of a run's files may stay unfinished before it is red."""
-
-    files: int = 0
-    share: float = 0
-
-    @classmethod
-    def parse(cls, value: float | str) -> Tolerance:
-        text = str(value).strip()
-        if text.isdecimal():
-            return cls(files=int(text))
-        if (percent := re.fullmatch(r"(\d+(?:\.\d+)?) ?%", text)) and float(percent[1]) <= 100:
-            return cls(share=float(percent[1]) / 100)
-        if re.fullmatch(r"0?\.\d+", text):
-            return cls(share=float(text))
-        raise ConfigError(
-            f"tolerate= is {value!r}. Give a number of files such as 2, or a share such as '5%'."
-        )
-
-    def allows(self, unfinished: int, claimed: int) -> bool:
-        return unfinished <= max(self.files, round(self.share * claimed, 6))
 
 
 @dataclass
@@ -62,15 +38,18 @@ class Tally:
     problems: list[str] = field(default_factory=list)
 
     def details(self, *, brief: bool = False) -> list[str]:
-        """A line for each of the first unfinished files, without the errors that `problems` already shows."""
+        """A line for each of `failures`, without the errors that `problems` already shows.
+
+        The first few have their whole error, and the others its gist.
+        """
         lines = []
-        for key, state, error in self.failures[: _FAILURES_NOTIFIED if brief else None]:
-            said = "" if not error or self._told(error) else f": {gist_of(error, key) if brief else error}"
+        for number, (key, state, error) in enumerate(self.failures[: _FAILURES_NOTIFIED if brief else None]):
+            is_told = not error or any(error in problem for problem in self.problems)
+            said = (
+                "" if is_told else f": {gist_of(error, key) if brief or number >= FAILURES_SHOWN else error}"
+            )
             lines.append(printable(f"{key} is {state}{said}"))
         return sample_lines(lines, self.unfinished)
-
-    def _told(self, error: str) -> bool:
-        return any(error in problem for problem in self.problems)
 
 
 @dataclass

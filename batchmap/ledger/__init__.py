@@ -6,10 +6,11 @@ import secrets
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
+from batchmap.chunks import chunks
 from batchmap.errors import ConfigError
 from batchmap.ledger.changes import importing, pausing, pruning, requeueing
 from batchmap.ledger.db.database import Database, NotFound
-from batchmap.ledger.queries import reports, selecting, status, stories
+from batchmap.ledger.queries import exporting, reports, selecting, status, stories
 from batchmap.model import Priority, Run, check_name
 from batchmap.records.changes import Action, Change, Import, check_against, whole_keys
 from batchmap.records.rows import FailureGroup, Finished, ItemPage, ItemRecord, Pruned
@@ -23,7 +24,7 @@ from batchmap.text import storable
 __all__ = ["Ledger", "NotFound"]
 
 _EVERYTHING = Selection()
-_EXPORT_PAGE = 5000
+_LONG_RESULTS_A_READ = 100
 
 
 class Ledger(Database):
@@ -76,15 +77,17 @@ class Ledger(Database):
     ) -> Iterator[ItemRecord]:
         """Every selected item, in constant memory. A slow reader holds no transaction open."""
 
-        def stream(page: ItemPage) -> Iterator[ItemRecord]:
-            yield from page.items
-            while page.next is not None:
-                page = self.items(name, selection, limit=_EXPORT_PAGE, after=page.next)
-                yield from page.items
+        def stream(page: dict[int, ItemRecord | None]) -> Iterator[ItemRecord]:
+            while ids := list(page):
+                for some in chunks(ids, _LONG_RESULTS_A_READ):
+                    long = [each for each in some if not page[each]]
+                    whole = self.read(exporting.records, long) if long else {}
+                    yield from (page[each] or whole[each] for each in some)
+                page = self.read(exporting.next_page, name, selection, ids[-1])
 
         # A bad name or filter raises here, before a header is written.
         selection = self.read(selecting.with_whole_keys, name, selection)
-        return stream(self.items(name, selection, limit=_EXPORT_PAGE, after=after))
+        return stream(self.read(exporting.next_page, name, selection, after))
 
     def requeue(
         self,
@@ -171,10 +174,11 @@ class Ledger(Database):
 
         Runs of the last 7 days stay, and so do those that left an item unfinished or a result to hand on.
         """
-        kept = self.read(pruning.runs_with_unfinished_items, name, before)
-        found = self.read(pruning.count_prunable, name, before, kept)
-        while not dry_run and self.write(pruning.prune_some, name, before, kept):
+        found, runs = self.read(pruning.prunable, name, before)
+        while not dry_run and self.write(pruning.prune_events, name, before):
             pass
+        for some in () if dry_run else chunks(runs, pruning.RUNS_A_WRITE):
+            self.write(pruning.prune_runs, name, before, some)
         return found
 
     def _change(

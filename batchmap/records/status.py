@@ -94,6 +94,8 @@ class Status:
     releases: dict[str, int] = field(default_factory=dict)
     # The part of the backlog that its job put off until a time that has not come.
     put_off: int = 0
+    # When its latest run started.
+    last_run_at: datetime | None = None
 
     def warnings(self, zone: tzinfo = UTC) -> list[str]:
         """What holds the pipeline back."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from batchmap.pipeline import Pipeline
 from batchmap.records.rows import Finished
@@ -13,6 +14,11 @@ from batchmap.tasks import compat
 from batchmap.tasks.factories import check_pipeline, current_consumers, current_steps, pipeline_task
 from batchmap.tasks.operators import StepOperator
 
+if TYPE_CHECKING:
+    from batchmap.core.steps import Steps
+    from batchmap.model import Run
+
+Answer = TypeVar("Answer")
 # Characters of JSON. Anything larger is not shown in XCom.
 _LARGEST_XCOM = 48_000
 # Nor is JSON that XCom may refuse or change: names that it reads as a class's, NUL, and numbers over 64 bits.
@@ -29,6 +35,8 @@ def finished(pipeline: Pipeline, **operator_arguments: Any) -> Callable[..., Any
 
     def finished() -> object:
         """Hand on the files that this run finished."""
+        from batchmap.ledger.work import results
+
         task = compat.get_current_context()["task"]
         if not task.upstream_task_ids:
             raise compat.AirflowFailException(
@@ -39,11 +47,13 @@ def finished(pipeline: Pipeline, **operator_arguments: Any) -> Callable[..., Any
         steps.collect(
             run, current_consumers(pipeline), most=steps.host.max_batches if is_mapped_over else None
         )
-        done = steps.results(run)
-        if _fits_xcom(list(done.values())):
-            return list(map(dict, done.values()))
+        lengths = _read(steps, run, results.lengths_handed_on)
+        if len(lengths) + sum(lengths.values()) <= _LARGEST_XCOM and _fits_xcom(
+            done := list(steps.results(run).values())
+        ):
+            return list(map(dict, done))
         # Airflow counts the tasks to expand by the length of this value.
-        return list(map(str, done)) if is_mapped_over else {"done": len(done)}
+        return list(map(str, lengths)) if is_mapped_over else {"done": len(lengths)}
 
     def call(*upstream: Any) -> Any:
         plain = pipeline_task(
@@ -58,7 +68,7 @@ def finished(pipeline: Pipeline, **operator_arguments: Any) -> Callable[..., Any
 
 
 class _FinishedArg(compat.PlainXComArg):
-    def resolve(self, *args: Any, **kwargs: Any) -> list[Finished]:
+    def resolve(self, *args: Any, **kwargs: Any) -> Sequence[Finished]:
         """Airflow calls this in the task that takes the value, with its context first.
 
         The task may have been cleared long after the XCom was written, so the results come from the ledger.
@@ -68,32 +78,52 @@ class _FinishedArg(compat.PlainXComArg):
                 f"The task {self.operator.task_id} did not succeed, so its files are not known."
             )
         steps, run = current_steps(self.operator.python_callable.pipeline, args[0])  # type: ignore[union-attr]
-        done, task = steps.results(run), args[0]["task"]
+        task = args[0]["task"]
         expanded = {each.node_id for each in self.operator.iter_mapped_dependants()}
-        if expanded.isdisjoint(each.node_id for each in (task, *task.iter_mapped_task_groups())):
-            return list(done.values())
+        # Airflow unmaps a task once it has expanded it. What is resolved after that was given to `partial()`.
+        mapped = [task] if hasattr(task, "partial_kwargs") else []
+        if expanded.isdisjoint(each.node_id for each in (*mapped, *task.iter_mapped_task_groups())):
+            return list(steps.results(run).values())
         if isinstance(value, dict) or any(isinstance(each, int) for each in value):
             raise compat.AirflowFailException(
                 f"The value of {self.operator.task_id} does not say which file each mapped task is for. "
                 "Clear that task, with those after it."
             )
-        by_key = {(each.scope, each.key): each for each in done.values()}
-        return _AsExpanded(
-            done.get(int(each)) if isinstance(each, str) else by_key.get((each["scope"], each["key"]))
-            for each in value
-        )
+        items = [int(each) if isinstance(each, str) else (each["scope"], each["key"]) for each in value]
+        return _AsExpanded(steps, run, items)
 
 
-class _AsExpanded(list[Any]):
-    """The list as it was expanded. A result that has left it keeps its position, so that no other task's shifts."""
+@dataclass
+class _AsExpanded(Sequence[Finished]):
+    """The list as it was expanded. A result that has left it keeps its position, so that no other task's shifts.
+
+    Airflow wants all of it, and then reads only the task's own entry.
+    """
+
+    steps: Steps = field(repr=False)
+    run: Run
+    items: list[int | tuple[str, str]] = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.items)
 
     def __getitem__(self, index: Any) -> Any:
-        if (entry := super().__getitem__(index)) is None:
+        from batchmap.ledger.work import results
+
+        if isinstance(index, slice):
+            return list(self)[index]
+        if (entry := _read(self.steps, self.run, results.one_handed_on, self.items[index])) is None:
             raise compat.AirflowSkipException("Another run hands on this file's latest result.")
         return entry
 
     def __iter__(self) -> Iterator[Finished]:
-        return filter(None, super().__iter__())
+        done, own = self.steps.results(self.run), set(self.items)
+        return (each for id_, each in done.items() if id_ in own or (each.scope, each.key) in own)
+
+
+def _read(steps: Steps, run: Run, query: Callable[..., Answer], *args: object) -> Answer:
+    with steps.ledger as ledger:
+        return ledger.read(query, steps.pipeline.name, run, *args)
 
 
 def _fits_xcom(done: list[Finished]) -> bool:

@@ -14,6 +14,7 @@ from batchmap.ledger.db.database import Row, count_rows, public_id
 from batchmap.ledger.db.dialects import among, counts_between, inline, step_number
 from batchmap.ledger.db.rows import in_state, known_pipeline
 from batchmap.ledger.db.schema import batches, events, executions, items, pipelines, runs
+from batchmap.ledger.db.seeking import latest_runs_of
 from batchmap.ledger.queries.selecting import find_runs
 from batchmap.ledger.work.companions import awaiting
 from batchmap.model import Fate, State, TaskRef
@@ -25,8 +26,7 @@ _IN_QUEUE = (State.PENDING, State.RUNNING)
 
 def latest_runs(conn: Connection, name: str, *, limit: int = 20) -> list[RunRecord]:
     """The latest runs, newest first."""
-    own = select(runs).where(runs.c.pipeline_id == known_pipeline(conn, name).id)
-    return _run_records(conn, conn.execute(own.order_by(runs.c.id.desc()).limit(limit)).all())
+    return _run_records(conn, conn.execute(latest_runs_of(known_pipeline(conn, name).id).limit(limit)).all())
 
 
 def one_run(conn: Connection, name: str, run_id: str, dag_id: str | None = None) -> RunRecord:

@@ -10,7 +10,8 @@ from sqlalchemy.engine import Connection
 
 from batchmap.ledger.db.database import Row, count_rows
 from batchmap.ledger.db.rows import find_run, known_pipeline, uses_events
-from batchmap.ledger.db.schema import batches, looks, runs
+from batchmap.ledger.db.schema import batches, looks
+from batchmap.ledger.db.seeking import latest_runs_of, newest_first
 from batchmap.ledger.work.claims import room_for_low, slots_taken
 from batchmap.ledger.work.lanes import waiting_lanes
 from batchmap.ledger.work.routes import is_troubled, route_rows
@@ -60,9 +61,9 @@ def outlook_of(
 def _last_batch_did_nothing(conn: Connection, pipeline: Row) -> bool:
     """As when its task failed before the launch, or a person cancelled it. No back-off then paces new runs."""
     query = select(batches.c.state, batches.c.blamed, batches.c.unfinished).where(
-        batches.c.pipeline_id == pipeline.id, batches.c.state != "claimed"
+        batches.c.state != "claimed"
     )
-    last = conn.execute(query.order_by(batches.c.id.desc()).limit(1)).first()
+    last = conn.execute(newest_first(query, batches.c.pipeline_id, pipeline.id).limit(1)).first()
     return bool(last and last.state != "launched" and last.blamed is None and last.unfinished)
 
 
@@ -72,8 +73,8 @@ def _has_due_recheck(conn: Connection, pipeline: Row) -> bool:
 
 
 def _is_about_to_claim(conn: Connection, pipeline: Row) -> bool:
-    query = select(runs).where(runs.c.pipeline_id == pipeline.id).order_by(runs.c.id.desc()).limit(1)
-    if (run := conn.execute(query).first()) is None or run.claimed_at or run.claim_note:
+    run = conn.execute(latest_runs_of(pipeline.id).limit(1)).first()
+    if run is None or run.claimed_at or run.claim_note:
         return False
     has_failed = run.discovery_note and not run.discovered_at
     return not has_failed and (run.discovered_at or run.started_at) > pipeline.now - _TIME_TO_CLAIM

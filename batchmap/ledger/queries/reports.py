@@ -11,8 +11,9 @@ from batchmap.ledger.db.database import Row, batch_number, count_rows
 from batchmap.ledger.db.dialects import among, clock
 from batchmap.ledger.db.rows import find_run, known_pipeline, load_items
 from batchmap.ledger.db.schema import STEPS, batches, executions, items, pipelines
-from batchmap.ledger.queries.health import backlog_of, findings, step_failure
+from batchmap.ledger.queries.health import findings, step_failure
 from batchmap.ledger.queries.selecting import find_runs
+from batchmap.ledger.queries.survey import Survey
 from batchmap.ledger.queries.todos import tidying_of
 from batchmap.ledger.work.claims import batches_of_run
 from batchmap.ledger.work.results import finished_in
@@ -53,6 +54,7 @@ def report(conn: Connection, name: str, run: Run) -> Report:
         report.complete = True
     own = batches_of_run(conn, row.id)
     _fill(conn, report, own)
+    del report.failures[FAILURES_SHOWN:]  # Each batch's task has named them all.
     remarks = select(executions.c.error).where(
         among(conn, executions.c.batch_id, [batch.id for batch in own])
     )
@@ -67,11 +69,12 @@ def report(conn: Connection, name: str, run: Run) -> Report:
         report.notes.append(f"{words}.")
     report.new = row.new_items
     report.batch_sizes = [size for batch in own if (size := len(batch.members) - batch.dropped)]
-    backlog = backlog_of(conn, pipeline)
-    report.waiting = backlog.files
-    for finding in findings(conn, pipeline, backlog):
+    survey = Survey(conn, pipeline)
+    report.waiting = survey.backlogs[pipeline.id].files
+    for finding in findings(survey, for_report=True)[pipeline.id]:
         report.blocked |= finding.blocks
-        if finding.text() not in report.notes and not (finding.code == "stalled" and report.problems):
+        is_told = any(finding.text() in note for note in report.notes)
+        if not is_told and not (finding.code == "stalled" and report.problems):
             (report.problems if finding.blocks else report.notes).append(finding.text())
     return report
 
@@ -103,8 +106,7 @@ def _fill(conn: Connection, tally: Tally, own: Sequence[Row]) -> None:
             tally.retryable += (
                 row.state in (State.PENDING, State.RUNNING) and left_by[row.id].state != "cancelled"
             )
-            if len(tally.failures) < FAILURES_SHOWN:
-                tally.failures.append(Unfinished(row.key, State(row.state), row.error))
+            tally.failures.append(Unfinished(row.key, State(row.state), row.error))
     if troubled:
         launches = select(executions).where(among(conn, executions.c.batch_id, troubled))
         latest = {row.batch_id: row for row in conn.execute(launches.order_by(executions.c.number))}

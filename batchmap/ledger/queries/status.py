@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import Any
 
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement
+from sqlalchemy.sql.expression import ColumnElement, Select
 
-from batchmap.ledger.db.database import Row, count_rows
-from batchmap.ledger.db.dialects import clock
-from batchmap.ledger.db.rows import IS_PENDING, for_reason, in_state, known_pipeline, pipeline_names
+from batchmap.ledger.db.database import Row
+from batchmap.ledger.db.dialects import among, clock
+from batchmap.ledger.db.rows import IS_PENDING, for_reason, in_state, known_pipeline
 from batchmap.ledger.db.schema import events, executions, items, pipelines, runs
-from batchmap.ledger.queries.health import backlog_of, findings, limits_of, shortfall_in
+from batchmap.ledger.db.seeking import distinct_values
+from batchmap.ledger.queries.health import findings
 from batchmap.ledger.queries.selecting import HAS_FAILED_BEFORE
+from batchmap.ledger.queries.survey import Survey, counted, limits_of
 from batchmap.ledger.queries.todos import tidying_of
 from batchmap.ledger.work.launches import live_in
 from batchmap.model import Fate, Reason, State
 from batchmap.records.rows import FailureGroup
-from batchmap.records.status import Status, files_in_a_job
-from batchmap.sources.spec import SourceSpec
+from batchmap.records.status import Status, files_in_a_job, worst_first
 from batchmap.text.error_kinds import gist_of
 
 _LATEST_FAILURE = (
@@ -34,10 +38,11 @@ _LATEST_FAILURE = (
 
 def pipeline_dags(conn: Connection) -> dict[str, list[str]]:
     """Each pipeline's name, and the DAGs that its recorded runs belong to."""
-    found: dict[str, list[str]] = {name: [] for name in pipeline_names(conn)}
-    pairs = select(pipelines.c.name, runs.c.dag_id).select_from(runs.join(pipelines)).distinct()
-    for name, dag_id in sorted(map(tuple, conn.execute(pairs.where(runs.c.dag_id != "")))):
-        found.setdefault(name, []).append(dag_id)
+    names = {row.id: row.name for row in conn.execute(select(pipelines.c.id, pipelines.c.name))}
+    found: dict[str, list[str]] = {name: [] for name in sorted(names.values())}
+    dags = distinct_values(runs.c.dag_id, among(conn, pipelines.c.id, names))
+    for id_, dag_id in sorted(conn.execute(select(dags).where(dags.c.value != ""))):
+        found[names[id_]].append(dag_id)
     return found
 
 
@@ -47,52 +52,16 @@ def now(conn: Connection) -> datetime:
 
 
 def status(conn: Connection, name: str) -> Status:
-    pipeline = known_pipeline(conn, name)
-    files, size, unready = backlog = backlog_of(conn, pipeline)
-    counts = {
-        state.value: files + unready
-        if state is State.PENDING
-        else count_rows(conn, items, *in_state(pipeline, state))
-        for state in State
-    }
-    ready = select(items.c.queued_at).where(*in_state(pipeline, State.PENDING), items.c.awaits.is_(None))
-    oldest = conn.execute(ready.order_by(items.c.queued_at).limit(1)).scalar() if files else None
-    limits, health = limits_of(pipeline), findings(conn, pipeline, backlog, failed=counts[State.FAILED])
-    per_run = files_in_a_job(limits, files, size) * limits.max_jobs_limit if limits else 0
-    not_due = (*awaiting_retry(pipeline), items.c.retry_at > pipeline.now)
+    survey = Survey(conn, pipeline := known_pipeline(conn, name))
+    ((_, moved, deleted),) = survey.values(_lately(survey, "moved"), _lately(survey, "deleted"))
+    tidying = tidying_of(conn, pipeline, moved, deleted)
+    return replace(next(_statuses(survey)), tidying=tidying, releases=_done_by_release(conn, pipeline))
 
-    def lately(kind: str, hours: int = 24) -> int:
-        recent = events.c.at > pipeline.now - timedelta(hours=hours)
-        return count_rows(conn, events, events.c.pipeline_id == pipeline.id, events.c.kind == kind, recent)
 
-    return Status(
-        name=name,
-        now=pipeline.now,
-        pattern=SourceSpec.from_json(pipeline.source).pattern,
-        counts=counts,
-        backlog_files=files,
-        backlog_bytes=size,
-        backing_off=count_rows(conn, items, *not_due, HAS_FAILED_BEFORE),
-        put_off=count_rows(conn, items, *not_due, ~HAS_FAILED_BEFORE),
-        oldest_waiting_seconds=None if oldest is None else max((pipeline.now - oldest).total_seconds(), 0),
-        done_last_hour=lately(Fate.DONE, hours=1),
-        done_last_day=lately(Fate.DONE),
-        running_jobs=count_rows(conn, executions, *live_in(pipeline)),
-        limits=limits,
-        runs_to_drain=math.ceil(files / per_run) if per_run else None,
-        listed_at=pipeline.listed_at,
-        paused_at=pipeline.paused_at,
-        pause_note=pipeline.pause_note,
-        broken_since=min(
-            (each.since for each in health if each.code == "broken" and each.since), default=None
-        ),
-        shortfall=shortfall_in(conn, pipeline, backlog),
-        outside=count_rows(conn, items, *for_reason(pipeline, Reason.OUTSIDE)),
-        health=health,
-        awaiting_companions=unready,
-        tidying=tidying_of(conn, pipeline, lately("moved"), lately("deleted")),
-        releases=_done_by_release(conn, pipeline),
-    )
+def overview(conn: Connection, names: Collection[str]) -> list[Status]:
+    """The worst first, without their tidying and releases. The number of statements does not grow with them."""
+    rows = conn.execute(select(pipelines, clock(conn)).where(among(conn, pipelines.c.name, names))).all()
+    return worst_first(_statuses(Survey(conn, *rows))) if rows else []
 
 
 def failures(conn: Connection, name: str, *, limit: int | None = 50) -> list[FailureGroup]:
@@ -113,6 +82,51 @@ def failures(conn: Connection, name: str, *, limit: int | None = 50) -> list[Fai
 def awaiting_retry(pipeline: Row) -> tuple[ColumnElement[bool], ...]:
     """Pending items that have failed, or were put off. They have a small index of their own."""
     return items.c.pipeline_id == pipeline.id, items.c.retry_at.is_not(None), IS_PENDING
+
+
+def _statuses(survey: Survey) -> Iterator[Status]:
+    each, health = survey.each, findings(survey)
+    ready = select(items.c.queued_at).where(*in_state(each, State.PENDING), items.c.awaits.is_(None))
+    not_due = (*awaiting_retry(each), items.c.retry_at > survey.now)
+    figures = {
+        "backing_off": counted(items, *not_due, HAS_FAILED_BEFORE),
+        "put_off": counted(items, *not_due, ~HAS_FAILED_BEFORE),
+        "done_last_hour": _lately(survey, Fate.DONE, hours=1),
+        "done_last_day": _lately(survey, Fate.DONE),
+        "running_jobs": counted(executions, *live_in(each)),
+        "outside": counted(items, *for_reason(each, Reason.OUTSIDE)),
+    }
+    for pipeline, oldest, *numbers in survey.values(
+        ready.order_by(items.c.queued_at).limit(1), *figures.values()
+    ):
+        (files, size, unready), limits = survey.backlogs[pipeline.id], limits_of(pipeline)
+        per_run = files_in_a_job(limits, files, size) * limits.max_jobs_limit if limits else 0
+        broken = (its.since for its in health[pipeline.id] if its.code == "broken" and its.since)
+        yield Status(
+            name=pipeline.name,
+            now=survey.now,
+            pattern=survey.sources[pipeline.id].pattern,
+            counts=survey.counts[pipeline.id],
+            backlog_files=files,
+            backlog_bytes=size,
+            oldest_waiting_seconds=oldest and max((survey.now - oldest).total_seconds(), 0),
+            limits=limits,
+            runs_to_drain=math.ceil(files / per_run) if per_run else None,
+            listed_at=pipeline.listed_at,
+            last_run_at=max((run.started_at for run in survey.recent_runs[pipeline.id]), default=None),
+            paused_at=pipeline.paused_at,
+            pause_note=pipeline.pause_note,
+            broken_since=min(broken, default=None),
+            shortfall=survey.shortfall(pipeline),
+            health=health[pipeline.id],
+            awaiting_companions=unready,
+            **dict(zip(figures, numbers, strict=True)),
+        )
+
+
+def _lately(survey: Survey, kind: str, hours: int = 24) -> Select[Any]:
+    recent = events.c.at > survey.now - timedelta(hours=hours)
+    return counted(events, events.c.pipeline_id == survey.each.id, events.c.kind == kind, recent)
 
 
 def _done_by_release(conn: Connection, pipeline: Row) -> dict[str, int]:

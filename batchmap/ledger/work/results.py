@@ -14,20 +14,23 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from sqlalchemy import exists, or_, select, true
+from sqlalchemy import exists, func, or_, select, true, union_all
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement
+from sqlalchemy.sql.expression import ColumnElement, CompoundSelect
 
+from batchmap.chunks import chunks
 from batchmap.host import Consumers, HandOff
 from batchmap.ledger.db.database import NotFound, Row
 from batchmap.ledger.db.dialects import among, inline
 from batchmap.ledger.db.rows import as_run, find_run, known_pipeline, lock_pipeline, record_run
 from batchmap.ledger.db.schema import UNCREDITED, batches, events, executions, items, pipelines, runs
+from batchmap.ledger.db.seeking import latest_of_each_dag, latest_runs_of
 from batchmap.model import PATIENCE, Fate, Run
 from batchmap.records.rows import Finished
 
 # How many runs from before the ledger recorded hand-offs are checked. Each costs a request to the host.
 _OLD_RUNS = 200
+_BYTES_A_READ = 4 << 20
 _LAUNCHES = executions.join(batches).join(runs)
 _LATER = events.alias()
 # The concatenations keep the planner on the index by item.
@@ -37,6 +40,9 @@ _IS_SUPERSEDED = exists().where(
     _LATER.c.id > events.c.id,
     _LATER.c.kind + inline("") == inline(Fate.DONE),
 )
+_FINISHED = (items.c.key, events.c.version, events.c.result, events.c.output, items.c.scope, events.c.release)
+_RESULTS = events.join(items, items.c.id == events.c.item_id)
+_LENGTH = func.coalesce(func.length(events.c.result), 0).label("length")
 
 
 class Debt(NamedTuple):
@@ -72,7 +78,7 @@ def record_hand_off(conn: Connection, debt: Debt, standing: HandOff) -> None:
         # Results get one more chance in a later run. If this was that chance, they stay here.
         inherited = _members(conn, executions.c.credited_to == row.id, runs.c.id != row.id)
         standing = HandOff.FAILED if inherited else HandOff.STRANDED
-    has_ended_empty = standing is not HandOff.OWED and not latest_results(conn, launches_of(conn, [row.id]))
+    has_ended_empty = standing is not HandOff.OWED and not result_counts(conn, [row.id])
     if standing is HandOff.RECEIVED or has_ended_empty:
         _close(conn, pipeline, row)
     else:
@@ -85,12 +91,10 @@ def owe(conn: Connection, name: str, run: Run, consumers: Consumers) -> None:
 
 def owe_to_the_dag(conn: Connection, pipeline: Row, run: Run) -> None:
     """What a run outside Airflow finishes is for the consumers of the pipeline's DAG too."""
-    own = (
-        runs.c.pipeline_id == pipeline.id,
-        runs.c.dag_id != "",
-        runs.c.claimed_at > pipeline.now - PATIENCE,
-    )
-    if consumers := conn.scalar(select(runs.c.consumers).where(*own).order_by(runs.c.id.desc()).limit(1)):
+    latest = latest_of_each_dag(runs.c.id, pipelines.c.id == pipeline.id, runs.c.claimed_at.is_not(None))
+    last = max((row or 0 for _, dag_id, row in conn.execute(latest) if dag_id), default=0)
+    query = select(runs.c.consumers).where(runs.c.id == last, runs.c.claimed_at > pipeline.now - PATIENCE)
+    if last and (consumers := conn.scalar(query)):
         record_run(conn, pipeline, run, hand_off=HandOff.STRANDED, consumers=consumers)
 
 
@@ -100,11 +104,11 @@ def uncollected_before_debts(conn: Connection, name: str, run: Run) -> list[Run]
     They are from before the ledger recorded hand-offs, so there are none once any run of the DAG has owed one.
     """
     pipeline = select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
-    own = select(runs).where(runs.c.pipeline_id == pipeline, runs.c.dag_id == run.dag_id)
+    own = latest_runs_of(pipeline, dag_id=run.dag_id)
     if conn.execute(own.where(runs.c.consumers.is_not(None)).limit(1)).first():
         return []
     did_work = exists().where(batches.c.run_id == runs.c.id, batches.c.done > 0)
-    query = own.where(runs.c.collected_at.is_(None), did_work).order_by(runs.c.id.desc()).limit(_OLD_RUNS)
+    query = own.where(runs.c.collected_at.is_(None), did_work).limit(_OLD_RUNS)
     return [
         Run(row.name, row.dag_id)
         for row in conn.execute(query).all()
@@ -148,29 +152,45 @@ def credit_late_results(conn: Connection, pipeline: Row, run_row: int) -> None:
 
 def handed_on(conn: Connection, name: str, run: Run) -> dict[int, Finished]:
     """The run's results, by item id."""
-    if (row := find_run(conn, known_pipeline(conn, name).id, run)) is None:
-        raise NotFound(
-            f"The run {run.id} was pruned from the ledger, and its list with it. "
-            "`batchmap requeue` has files done and handed on again."
-        )
-    return finished_in(conn, [row.id])
+    return finished_in(conn, [_row_of(conn, name, run)])
+
+
+def lengths_handed_on(conn: Connection, name: str, run: Run) -> dict[int, int]:
+    """The length of each of the run's results as JSON, by item id."""
+    rows = latest_results(conn, launches_of(conn, [_row_of(conn, name, run)]), items.c.id, _LENGTH)
+    return {row.id: row.length for row in rows}
+
+
+def one_handed_on(conn: Connection, name: str, run: Run, item: int | tuple[str, str]) -> Finished | None:
+    """The result of one item, by its id or its scope and key. None if that is not among the run's."""
+    pipeline = select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
+    its = (
+        [items.c.id == item] if isinstance(item, int) else [items.c.scope == item[0], items.c.key == item[1]]
+    )
+    credited = events.c.token.in_(_credited(conn, [_row_of(conn, name, run)], executions.c.token))
+    query = select(*_FINISHED).select_from(_RESULTS).where(items.c.pipeline_id == pipeline, *its, credited)
+    row = conn.execute(query.where(_IS_DONE, ~_IS_SUPERSEDED)).first()
+    return row and _as_finished(row)
 
 
 def finished_in(conn: Connection, run_rows: Sequence[int]) -> dict[int, Finished]:
-    """The results that are credited to these runs, by item id."""
-    columns = (items.c.id, items.c.key, events.c.version, events.c.result, events.c.output, items.c.scope)
-    rows = latest_results(conn, launches_of(conn, run_rows), *columns, events.c.release)
+    """The results that are credited to these runs, by item id. They are read in parts, to hold no second copy."""
+    rows = latest_results(conn, launches_of(conn, run_rows), events.c.id, _LENGTH)
+    query = select(items.c.id, *_FINISHED).select_from(_RESULTS).order_by(events.c.id)
+    longest = max((row.length for row in rows), default=0)
     return {
-        row.id: Finished(
-            key=row.key,
-            version=row.version,
-            result=row.result and json.loads(row.result),
-            output=row.output,
-            scope=row.scope,
-            release=row.release,
-        )
-        for row in rows
+        row.id: _as_finished(row)
+        for some in chunks([row.id for row in rows], _BYTES_A_READ // (longest + 500) + 1)
+        for row in conn.execute(query.where(among(conn, events.c.id, some)))
     }
+
+
+def result_counts(conn: Connection, run_rows: Sequence[int]) -> Counter[int]:
+    """How many results are credited to each of the runs."""
+    owner = func.coalesce(executions.c.credited_to, runs.c.id)
+    rows = conn.execute(_credited(conn, run_rows, executions.c.token, executions.c.members, owner)).all()
+    owners = {token: run_row for token, _, run_row in rows}
+    return Counter(owners[each.token] for each in latest_results(conn, {row[0]: row[1] for row in rows}))
 
 
 def keep_for_run(conn: Connection, run_row: int) -> None:
@@ -196,16 +216,37 @@ def owed_launches(conn: Connection, pipeline_id: int) -> dict[str, list[int]]:
 
 def launches_of(conn: Connection, run_rows: Sequence[int]) -> dict[str, list[int]]:
     """By token, the item ids of each execution that is credited to these runs."""
-    # A run that was reprocessed starts anew.
-    is_current = or_(batches.c.id > runs.c.superseded_batch, executions.c.ended_at > runs.c.started_at)
-    own = _members(conn, runs.c.id.in_(run_rows), is_current, executions.c.credited_to.is_(None))
-    return own | _members(conn, executions.c.credited_to.in_(run_rows))
+    rows = conn.execute(_credited(conn, run_rows, executions.c.token, executions.c.members))
+    return {row.token: row.members for row in rows}
 
 
 def latest_results(conn: Connection, launches: Mapping[str, list[int]], *columns: Any) -> Sequence[Row]:
     """What the executions finished, in that order, without what has since been finished again."""
-    query = select(events.c.token, *columns).join_from(events, items, items.c.id == events.c.item_id)
+    query = select(events.c.token, *columns).select_from(_RESULTS)
     return conn.execute(query.where(*_done_by(conn, launches), ~_IS_SUPERSEDED).order_by(events.c.id)).all()
+
+
+def _credited(conn: Connection, run_rows: Sequence[int], *columns: Any) -> CompoundSelect[Any]:
+    """Columns of the executions that are credited to these runs."""
+    # A run that was reprocessed starts anew.
+    is_current = or_(batches.c.id > runs.c.superseded_batch, executions.c.ended_at > runs.c.started_at)
+    query = select(*columns).select_from(_LAUNCHES)
+    own = query.where(among(conn, batches.c.run_id, run_rows), is_current, executions.c.credited_to.is_(None))
+    return union_all(own, query.where(executions.c.credited_to.in_(run_rows)))
+
+
+def _row_of(conn: Connection, name: str, run: Run) -> int:
+    if (row := find_run(conn, known_pipeline(conn, name).id, run)) is None:
+        raise NotFound(
+            f"The run {run.id} was pruned from the ledger, and its list with it. "
+            "`batchmap requeue` has files done and handed on again."
+        )
+    return int(row.id)
+
+
+def _as_finished(row: Row) -> Finished:
+    values = {column.name: getattr(row, column.name) for column in _FINISHED}
+    return Finished(values, result=row.result and json.loads(row.result))
 
 
 def _overtaking(conn: Connection, pipeline: Row, run_row: int) -> set[str]:
