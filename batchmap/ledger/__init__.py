@@ -10,7 +10,7 @@ from batchmap.chunks import chunks
 from batchmap.errors import ConfigError
 from batchmap.ledger.changes import importing, pausing, pruning, requeueing
 from batchmap.ledger.db.database import Database, NotFound
-from batchmap.ledger.queries import exporting, reports, selecting, status, stories
+from batchmap.ledger.queries import exporting, failures, reports, selecting, status, stories
 from batchmap.model import Priority, Run, check_name
 from batchmap.records.changes import Action, Change, Import, check_against, whole_keys
 from batchmap.records.rows import FailureGroup, Finished, ItemPage, ItemRecord, Pruned
@@ -60,7 +60,7 @@ class Ledger(Database):
 
     def failures(self, name: str, *, limit: int | None = 50) -> list[FailureGroup]:
         """Failed and retrying items by the kind of their last error, the largest group first."""
-        return self.read(status.failures, name, limit=limit)
+        return self.read(failures.failures, name, limit=limit)
 
     def why(self, name: str, key: str) -> Story:
         """A file's story, or why it has none. `key` may be just the end of one, such as the file's name."""

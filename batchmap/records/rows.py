@@ -149,7 +149,7 @@ class FailureGroup:
     # Out of attempts, and waiting for or in a retry.
     failed: int
     retrying: int
-    # The error of the example, which changed last: in one line, and whole.
+    # In one line, what tells the group from the others. Then the whole error of its example, a recent failure.
     gist: str
     error: str
     example_key: str

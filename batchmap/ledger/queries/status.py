@@ -1,15 +1,15 @@
-"""How pipelines stand now, and what their files fail with."""
+"""How pipelines stand now."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import func, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
@@ -24,16 +24,7 @@ from batchmap.ledger.queries.survey import Survey, counted, limits_of
 from batchmap.ledger.queries.todos import tidying_of
 from batchmap.ledger.work.launches import live_in
 from batchmap.model import Fate, Reason, State
-from batchmap.records.rows import FailureGroup
 from batchmap.records.status import Status, files_in_a_job, worst_first
-from batchmap.text.error_kinds import gist_of
-
-_LATEST_FAILURE = (
-    select(items.c.updated_at, items.c.key, items.c.error)
-    .filter_by(pipeline_id=bindparam("pipeline"), failure_group=bindparam("group"), state=bindparam("state"))
-    .order_by(items.c.updated_at.desc())
-    .limit(1)
-)
 
 
 def pipeline_dags(conn: Connection) -> dict[str, list[str]]:
@@ -62,21 +53,6 @@ def overview(conn: Connection, names: Collection[str]) -> list[Status]:
     """The worst first, without their tidying and releases. The number of statements does not grow with them."""
     rows = conn.execute(select(pipelines, clock(conn)).where(among(conn, pipelines.c.name, names))).all()
     return worst_first(_statuses(Survey(conn, *rows))) if rows else []
-
-
-def failures(conn: Connection, name: str, *, limit: int | None = 50) -> list[FailureGroup]:
-    """The largest group comes first."""
-    pipeline = known_pipeline(conn, name)
-    counted = (
-        select(items.c.failure_group, items.c.state, func.count())
-        .where(items.c.pipeline_id == pipeline.id, items.c.failure_group.is_not(None))
-        .group_by(items.c.failure_group, items.c.state)
-    )
-    groups: dict[str, Counter[str]] = defaultdict(Counter)
-    for group, state, files in conn.execute(counted):
-        groups[group][state] = files
-    largest = sorted(groups, key=lambda group: (-groups[group].total(), group))[:limit]
-    return [found for group in largest if (found := _described(conn, pipeline, group, groups[group]))]
 
 
 def awaiting_retry(pipeline: Row) -> tuple[ColumnElement[bool], ...]:
@@ -137,22 +113,3 @@ def _done_by_release(conn: Connection, pipeline: Row) -> dict[str, int]:
     )
     rows = conn.execute(query.group_by(*alike))
     return dict(Counter({release: n for release, state, n in rows if state == State.DONE}).most_common())
-
-
-def _described(conn: Connection, pipeline: Row, group: str, by_state: Counter[str]) -> FailureGroup | None:
-    """None if its files have left the group since they were counted."""
-    asked = ({"pipeline": pipeline.id, "group": group, "state": state} for state in by_state)
-    if not (latest := [tuple(row) for each in asked for row in conn.execute(_LATEST_FAILURE, each)]):
-        return None
-    last_at, key, error = max(latest, key=lambda row: row[:2])
-    files, failed = by_state.total(), by_state[State.FAILED]
-    return FailureGroup(
-        id=group,
-        files=files,
-        failed=failed,
-        retrying=files - failed,
-        gist=gist_of(error, key),
-        error=error or "",
-        example_key=key,
-        last_at=last_at,
-    )
