@@ -78,8 +78,8 @@ def gcs(monkeypatch):
 
 @pytest.fixture
 def pubsub(monkeypatch):
-    """An empty pull returns at once. Set `hold` for the service's wait."""
-    yield from _serving(FakePubSub(hold=0), monkeypatch)
+    """Every pull is answered at once. Set `time_scale` for the service's times."""
+    yield from _serving(FakePubSub(time_scale=0), monkeypatch)
 
 
 @pytest.fixture

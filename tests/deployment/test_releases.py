@@ -163,7 +163,7 @@ def team(tmp_path):
     (dags / "vectors.py").write_text(DAG_FILE)
     with (
         FakeGcs() as gcs,
-        FakePubSub() as pubsub,
+        FakePubSub(time_scale=0.1) as pubsub,
         FakeCloudRun(env=gcs.env | {"GATES": str(gates)}, grace_period=1) as cloud_run,
     ):
         gcs.create_bucket("work")

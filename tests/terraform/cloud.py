@@ -19,7 +19,7 @@ class Cloud(ExitStack):
 
     def __enter__(self):
         self.gcs = self.enter_context(FakeGcs())
-        self.pubsub = self.enter_context(FakePubSub(hold=0))
+        self.pubsub = self.enter_context(FakePubSub(time_scale=0))
         self.cloud_run = self.enter_context(FakeCloudRun(grace_period=1))
         self._create()
         self._grant()
