@@ -1,5 +1,5 @@
 site_name: batchmap
-site_description: Process every new file exactly once with Airflow.
+site_description: Run a job on every new file with Airflow.
 theme:
   name: material
   font: false
@@ -13,48 +13,41 @@ nav:
   - Home: index.md
   - Start:
       - first-pipeline.md
-      - glossary.md
+      - concepts.md
+      - testing.md
       - composer.md
       - migrating.md
-  - Recipes:
-      - recipes/transcode-to-a-bucket.md
-      - recipes/keep-a-container.md
-      - recipes/use-your-own-task.md
-      - recipes/chain-stages.md
-      - recipes/start-on-upload.md
-      - recipes/wait-for-companions.md
-      - recipes/many-customers.md
-      - recipes/redo-files.md
-      - recipes/tidy-up.md
-      - recipes/dev-and-prod.md
-      - recipes/rename-or-move.md
+  - The work:
+      - files.md
+      - schedules.md
+      - companions.md
+      - events.md
+      - sftp.md
+      - lists.md
+  - The job:
+      - worker.md
+      - outputs.md
+      - large-files.md
+      - protocol.md
+  - Runners:
+      - cloud-run.md
+      - cloud-batch.md
+      - emr.md
+      - in-task.md
+      - other-operators.md
+  - After the job:
+      - results.md
+      - releases.md
+      - tidying.md
   - On call:
       - inspecting.md
       - web.md
       - monitoring.md
       - troubleshooting.md
-  - How it works:
-      - concepts.md
-      - guarantees.md
-      - queues.md
-      - performance.md
-      - architecture.md
   - Reference:
-      - Sources:
-          - schedules.md
-          - events.md
-          - lists.md
-          - sftp.md
-      - The job:
-          - worker.md
-          - large-files.md
-          - protocol.md
-          - results.md
-      - Runners:
-          - in-task.md
-          - other-operators.md
-          - cloud-batch.md
-          - emr.md
-      - settings.md
+      - limits.md
+      - ledger.md
+      - guarantees.md
+      - performance.md
       - api.md
-      - testing.md
+      - architecture.md

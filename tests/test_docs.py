@@ -70,6 +70,33 @@ def test_a_page_fails_when_its_example_does(runner, tmp_path):
     assert (tmp_path / "made").exists() and "FileNotFoundError" in (tmp_path / "log").read_text()
 
 
+SAFE_MODE = """
+```python
+from inspect import signature
+from pathlib import Path
+
+from airflow.configuration import conf
+from airflow.utils.file import might_contain_dag
+
+settings = {"conf": conf} if "conf" in signature(might_contain_dag).parameters else {}
+print("Passed over:", [file.name for file in Path().glob("*.py") if not might_contain_dag(str(file), True, **settings)])
+```
+"""
+
+
+@pytest.mark.long
+def test_airflows_safe_mode_loads_every_dag_as_it_is_printed(runner, tmp_path):
+    for page in PAGES:
+        for number, example in enumerate(examples(page)):
+            if re.search(r"\b(DAG|admin_dag)\(", example.code):
+                (tmp_path / f"{page.stem}-{number}.py").write_text(example.code)
+    assert list(tmp_path.glob("inspecting-*.py"))
+    (tmp_path / "unmarked.py").write_text("from batchmap import tasks\ndag = tasks.admin_dag()\n")
+    (page := tmp_path / "page.md").write_text(SAFE_MODE)
+    runner.run(page, tmp_path, tmp_path / "log")
+    assert "Passed over: ['unmarked.py']" in (tmp_path / "log").read_text()
+
+
 def test_a_dag_file_that_is_shown_is_the_one_that_a_test_runs():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     shown = [each for page in PAGES for each in examples(page) if (each.file or "").startswith("dags/")]
@@ -140,5 +167,5 @@ def test_every_page_is_in_the_navigation():
 
 
 @pytest.mark.parametrize("name", ["start_on_upload.py", "transcode_then_thumbnail.py"])
-def test_a_dag_that_a_recipe_offers_for_copying_sets_retries(name):
+def test_a_dag_that_the_manual_offers_for_copying_sets_retries(name):
     assert 'default_args={"retries": 2}' in (ROOT / "dags" / name).read_text()

@@ -15,7 +15,7 @@ _START = """\
 
 # API reference
 
-The [glossary](glossary.md) explains the words.
+[How a pipeline works](concepts.md#words) explains the words.
 A duration is a `timedelta`, a number of seconds, or text such as `"5m"`.
 """
 # Each entry is a module, a name in it, and the members to show.
