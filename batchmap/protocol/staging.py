@@ -30,11 +30,6 @@ from batchmap.storage.place import Entry, StagingStorage
 from batchmap.text import storable
 
 FORMAT = 1
-MANIFEST_VARIABLE = "BATCHMAP_MANIFEST"
-FILES_VARIABLE = "BATCHMAP_FILES"
-TOKEN_VARIABLE = "BATCHMAP_TOKEN"
-# Followed by a number. Workers of every release mask a variable with such a name.
-SECRET_VARIABLE = "BATCHMAP_SECRET_"
 MANIFEST = "manifest.json"
 OWNER = "owner"
 STARTUP_ERROR = "startup.failed"

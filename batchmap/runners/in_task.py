@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Self
 
@@ -146,8 +146,8 @@ class InTask(Runner):
         # In this order: the ending is written before the lock is let go.
         is_alive = self._is_alive(staging, owner)
         if note := self.storage.read(f"{staging.folder}/{_ENDING}"):
-            outcome, error = json.loads(note)
-            return Ending(Outcome(outcome), error)
+            outcome, error, *at = json.loads(note)  # An older release wrote no time.
+            return Ending(Outcome(outcome), error, at=datetime.fromtimestamp(at[0], UTC) if at else None)
         died = "The task's process died, as it does when it is killed or runs out of memory."
         return None if is_alive else Ending(Outcome.FAILED, died)
 
@@ -181,7 +181,7 @@ class InTask(Runner):
             finally:
                 self._endings[token] = ending
                 with suppress(BatchmapError):
-                    note = json.dumps([ending.outcome, ending.error]).encode()
+                    note = json.dumps([ending.outcome, ending.error, time.time()]).encode()
                     self.storage.write(f"{folder}/{_ENDING}", note)
         return True
 

@@ -12,14 +12,15 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from batchmap.errors import ConfigError
 from batchmap.model import Ending, Handle, Outcome
 from batchmap.protocol.platforms import environment_with
-from batchmap.protocol.staging import FILES_VARIABLE
+from batchmap.protocol.variables import FILES_VARIABLE
 from batchmap.records.checks import Check, Result
 from batchmap.runners.base import Runner
 from batchmap.runners.invocation import (
@@ -175,14 +176,15 @@ class Local(Runner):
             return Ending(Outcome.UNKNOWN, f"The job's folder {folder} has been removed.")
         code, output = tail(folder / EXIT_CODE), tail(folder / LOG)
         output = masked(output, secrets_in(os.environ) | self.known_secrets())
+        ended = partial(Ending, output=output, at=_written_at(folder / EXIT_CODE))
         if code == "0":
-            return Ending(Outcome.SUCCEEDED, output=output)
+            return ended(Outcome.SUCCEEDED)
         if (folder / CANCELLED).exists():
-            return Ending(Outcome.CANCELLED, "The job was cancelled.", output=output)
+            return ended(Outcome.CANCELLED, "The job was cancelled.")
         if not (folder / PID).exists():
             return Ending(Outcome.NEVER_STARTED, f"The job never started. {output}".strip())
         error = f"The job exited with code {code}." if code else "The job was killed."
-        return Ending(Outcome.FAILED, error, output=output)
+        return ended(Outcome.FAILED, error)
 
     def cancel(self, handle: Handle) -> bool:
         folder = self._folder(handle.name)
@@ -213,3 +215,9 @@ class Local(Runner):
         runner = cls([arguments.pop("program")], **arguments)
         runner.machine = machine
         return runner
+
+
+def _written_at(file: Path) -> datetime | None:
+    with suppress(FileNotFoundError):
+        return datetime.fromtimestamp(file.stat().st_mtime, UTC)
+    return None

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from batchmap.protocol.staging import MANIFEST_VARIABLE
+from batchmap.protocol.variables import MANIFEST_VARIABLE
 from batchmap.runners.local_folder import CANCELLED, EXIT_CODE, PID, trim_log
 from batchmap.storage.local import LocalStorage
 from batchmap.worker.command import run_command

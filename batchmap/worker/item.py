@@ -7,13 +7,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from batchmap.errors import BatchmapError, Unreadable
 from batchmap.model import UNVERSIONED, Item
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage.place import VersionGone
-from batchmap.worker.streams import Streams
+
+if TYPE_CHECKING:
+    from batchmap.worker.streams import Streams
 
 
 class Gone(BaseException):

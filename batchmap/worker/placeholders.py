@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 
 from batchmap.model import UNVERSIONED
@@ -144,6 +143,8 @@ def wrong_placeholder(command: Sequence[str]) -> str | None:
 
 
 def is_spelt_like(name: str, names: Collection[str]) -> bool:
+    from difflib import get_close_matches
+
     return bool(get_close_matches(name.lower(), names, 1, 0.75))
 
 
@@ -160,6 +161,6 @@ def _resembles_one(pair: Pair) -> bool:
 
 def _is_structured(value: str) -> bool:
     try:
-        return isinstance(json.loads(value), dict | list)
+        return value.lstrip().startswith(("{", "[")) and json.loads(value) is not None
     except ValueError:
         return False
