@@ -133,6 +133,10 @@ class ExecutionRecord:
     url: str | None
     log_url: str | None
     release: str | None = None
+    # When the job itself stopped, if its runner could tell. `ended_at` is when that was recorded.
+    finished_at: datetime | None = None
+    # The try of the Airflow task whose log tells of it.
+    task_try: int | None = None
 
     @property
     def name(self) -> str:

@@ -98,7 +98,11 @@ def plot(series: Sequence[Point], span: Span, zone: tzinfo) -> Plot:
 
 def timeline(executions: Sequence[ExecutionRecord], now: datetime) -> Timeline:
     starts = [each.sent_at or each.created_at for each in executions]
-    ends = [max(each.ended_at or now, start) for each, start in zip(executions, starts, strict=True)]
+    # A job whose true end is unknown is a mark at its start.
+    ends = [
+        max(each.finished_at or (start if each.ended_at else now), start)
+        for each, start in zip(executions, starts, strict=True)
+    ]
     origin = min(starts)
     seconds = (max(ends) - origin).total_seconds()
     whole = max(seconds, 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import exists, func, or_, select
+from sqlalchemy import Column, func, or_, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
@@ -60,10 +60,15 @@ def prune_events(conn: Connection, name: str, before: datetime) -> bool:
 def prune_runs(conn: Connection, name: str, before: datetime, ids: Sequence[int]) -> None:
     """Remove those of the runs that have not come to life since they were found."""
     ended = _ended_runs(conn, lock_pipeline(conn, name), before)
-    ids = conn.scalars(ended.where(among(conn, runs.c.id, ids))).all()
-    own = conn.scalars(select(batches.c.id).where(among(conn, batches.c.run_id, ids))).all()
+    ids = conn.scalars(ended.where(*_within(conn, runs.c.id, ids))).all()
+    own = conn.scalars(select(batches.c.id).where(*_within(conn, batches.c.run_id, ids))).all()
     for column, values in ((executions.c.batch_id, own), (batches.c.id, own), (runs.c.id, ids)):
-        conn.execute(column.table.delete().where(among(conn, column, values)))
+        conn.execute(column.table.delete().where(*_within(conn, column, values)))
+
+
+def _within(conn: Connection, column: Column[int], ids: Sequence[int]) -> tuple[ColumnElement[bool], ...]:
+    """Without the bounds, PostgreSQL may read the whole table for each hundred ids."""
+    return among(conn, column, ids), column.between(min(ids, default=0), max(ids, default=0))
 
 
 def _old_events(conn: Connection, pipeline: Row, before: datetime) -> tuple[ColumnElement[bool], ...]:
@@ -80,12 +85,13 @@ def _ended_runs(conn: Connection, pipeline: Row, before: datetime) -> Select[tup
     before = min(before, pipeline.now - _MAY_BE_NEEDED)
     launch = executions.c
     is_owed = among(conn, launch.token, owed_launches(conn, pipeline.id))
-    in_use = exists().where(
+    # Both are counted, since for EXISTS PostgreSQL may read a whole table to judge a hundred runs.
+    in_use = select(func.count()).where(
         launch.batch_id == batches.c.id, or_(launch.cleared_at.is_(None), launch.ended_at >= before, is_owed)
     )
-    # Counted, since for NOT EXISTS PostgreSQL may read every batch to judge a hundred runs.
     busy = select(func.count()).where(
-        batches.c.run_id == runs.c.id, or_(IS_OPEN, batches.c.claimed_at >= before, in_use)
+        batches.c.run_id == runs.c.id,
+        or_(IS_OPEN, batches.c.claimed_at >= before, in_use.scalar_subquery() > 0),
     )
     # Each DAG's latest run stays: it is how the web page knows whose permissions apply.
     kept = [row[-1] for row in conn.execute(latest_of_each_dag(runs.c.id, pipelines.c.id == pipeline.id))]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import fields
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 from sqlalchemy import and_, func, select
@@ -11,11 +13,12 @@ from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.ledger.db.database import Row, count_rows, public_id
-from batchmap.ledger.db.dialects import among, counts_between, inline, step_number
+from batchmap.ledger.db.dialects import among, inline, step_number
 from batchmap.ledger.db.rows import in_state, known_pipeline
 from batchmap.ledger.db.schema import batches, events, executions, items, pipelines, runs
 from batchmap.ledger.db.seeking import latest_runs_of
 from batchmap.ledger.queries.selecting import find_runs
+from batchmap.ledger.queries.survey import counted
 from batchmap.ledger.work.companions import awaiting
 from batchmap.model import Fate, State, TaskRef
 from batchmap.records.rows import ExecutionRecord, Point, RunRecord
@@ -71,8 +74,10 @@ def series(
     edges = [end - step * number for number in range(points, -1, -1)]
 
     def per_step(column: Any, kinds: Any, words: list[str]) -> list[int]:
-        own = column.table.c.pipeline_id == pipeline.id
-        return counts_between(conn, column, edges, own, kinds.in_([inline(word) for word in words]))
+        """Counting ranges of an index is several times as fast as grouping."""
+        own = (column.table.c.pipeline_id == pipeline.id, kinds.in_([inline(word) for word in words]))
+        spans = (counted(column.table, *own, column >= start, column < end) for start, end in pairwise(edges))
+        return list(conn.execute(select(*(each.scalar_subquery() for each in spans))).one())
 
     queued = per_step(items.c.queued_at, items.c.state, list(State))
     # Those that wait for a companion have not joined the queue.
@@ -101,9 +106,9 @@ def series(
 
 
 def execution_records(conn: Connection, *where: ColumnElement[bool]) -> list[ExecutionRecord]:
-    names = "token number created_at sent_at ended_at outcome cancel_reason error handle url log_url release"
+    own = (executions.c[each.name] for each in fields(ExecutionRecord) if each.name in executions.c)
     rows = conn.execute(
-        select(*(executions.c[name] for name in names.split()), executions.c.batch_id)
+        select(*own)
         .add_columns(func.json_array_length(executions.c.members).label("files"))
         .add_columns(runs.c.name.label("run_id"), runs.c.dag_id, batches.c.task_id, batches.c.map_index)
         .select_from(executions.join(batches).join(runs, runs.c.id == batches.c.run_id))

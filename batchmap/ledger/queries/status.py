@@ -55,6 +55,20 @@ def overview(conn: Connection, names: Collection[str]) -> list[Status]:
     return worst_first(_statuses(Survey(conn, *rows))) if rows else []
 
 
+def gauges(conn: Connection, name: str) -> dict[str, int]:
+    """What each run sends as metrics. Unlike a status, it counts no finished files."""
+    survey = Survey(conn, pipeline := known_pipeline(conn, name))
+    failed, live = counted(items, *in_state(pipeline, State.FAILED)), counted(executions, *live_in(pipeline))
+    ((_, oldest, files, jobs),) = survey.values(_oldest_ready(pipeline), failed, live)
+    return {
+        "backlog_files": survey.backlogs[pipeline.id].files,
+        "backlog_bytes": survey.backlogs[pipeline.id].size,
+        "oldest_waiting_seconds": round(max((survey.now - (oldest or survey.now)).total_seconds(), 0)),
+        "failed_files": files,
+        "running_jobs": jobs,
+    }
+
+
 def awaiting_retry(pipeline: Row) -> tuple[ColumnElement[bool], ...]:
     """Pending items that have failed, or were put off. They have a small index of their own."""
     return items.c.pipeline_id == pipeline.id, items.c.retry_at.is_not(None), IS_PENDING
@@ -62,7 +76,6 @@ def awaiting_retry(pipeline: Row) -> tuple[ColumnElement[bool], ...]:
 
 def _statuses(survey: Survey) -> Iterator[Status]:
     each, health = survey.each, findings(survey)
-    ready = select(items.c.queued_at).where(*in_state(each, State.PENDING), items.c.awaits.is_(None))
     not_due = (*awaiting_retry(each), items.c.retry_at > survey.now)
     figures = {
         "backing_off": counted(items, *not_due, HAS_FAILED_BEFORE),
@@ -72,9 +85,7 @@ def _statuses(survey: Survey) -> Iterator[Status]:
         "running_jobs": counted(executions, *live_in(each)),
         "outside": counted(items, *for_reason(each, Reason.OUTSIDE)),
     }
-    for pipeline, oldest, *numbers in survey.values(
-        ready.order_by(items.c.queued_at).limit(1), *figures.values()
-    ):
+    for pipeline, oldest, *numbers in survey.values(_oldest_ready(each), *figures.values()):
         (files, size, unready), limits = survey.backlogs[pipeline.id], limits_of(pipeline)
         per_run = files_in_a_job(limits, files, size) * limits.max_jobs_limit if limits else 0
         broken = (its.since for its in health[pipeline.id] if its.code == "broken" and its.since)
@@ -98,6 +109,11 @@ def _statuses(survey: Survey) -> Iterator[Status]:
             awaiting_companions=unready,
             **dict(zip(figures, numbers, strict=True)),
         )
+
+
+def _oldest_ready(pipeline: Row) -> Select[Any]:
+    ready = select(items.c.queued_at).where(*in_state(pipeline, State.PENDING), items.c.awaits.is_(None))
+    return ready.order_by(items.c.queued_at).limit(1)
 
 
 def _lately(survey: Survey, kind: str, hours: int = 24) -> Select[Any]:

@@ -14,7 +14,7 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from sqlalchemy import exists, func, or_, select, true, union_all
+from sqlalchemy import case, exists, false, func, or_, select, true, union_all
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, CompoundSelect
 
@@ -105,7 +105,8 @@ def uncollected_before_debts(conn: Connection, name: str, run: Run) -> list[Run]
     """
     pipeline = select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
     own = latest_runs_of(pipeline, dag_id=run.dag_id)
-    if conn.execute(own.where(runs.c.consumers.is_not(None)).limit(1)).first():
+    # Behind a CASE, PostgreSQL cannot take it to be rare, and so stops at the first that it finds.
+    if conn.execute(own.where(case((runs.c.consumers.is_(None), false()), else_=true())).limit(1)).first():
         return []
     did_work = exists().where(batches.c.run_id == runs.c.id, batches.c.done > 0)
     query = own.where(runs.c.collected_at.is_(None), did_work).limit(_OLD_RUNS)

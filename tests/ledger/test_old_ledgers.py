@@ -1,0 +1,79 @@
+"""A run, a page and pruning do not read through the ledger's history."""
+
+from datetime import UTC, datetime
+from functools import partial
+from itertools import count
+
+from batchmap import Files, InTask, Ledger, Pipeline
+from batchmap.host import HandOff
+from batchmap.ledger.queries import outlook, status
+from batchmap.ledger.work import results
+from batchmap.model import Interval, Run
+from tests.support.books import EPOCH, Books, numbered
+from tests.support.scans import add_history, cost_of
+from tests.web.pages import Pages
+
+NAMES = ["clips", "stopped", "other"]
+CONSUMERS = {"finished": None, "load": ["finished"]}
+RUNS = 1500
+
+
+def begin(url):
+    with Ledger(url) as ledger:
+        for name in NAMES:
+            Books(ledger, name).see(numbered(1), run=Run("first", name))
+            ledger.write(results.owe, name, Run("first", name), CONSUMERS)
+
+
+def test_runs_and_pages_cost_no_more_with_five_times_the_history(ledger_url, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    pipeline = Pipeline("clips", source=Files(folder), runner=InTask(lambda item: 1), ledger=ledger_url)
+    pages, numbers = Pages.local(ledger_url), count()
+
+    def run(dag_id):
+        (folder / (name := str(next(numbers)))).touch()
+        steps, run = pipeline.steps(), Run(name, dag_id, Interval(EPOCH, EPOCH))
+        steps.discover(run)
+        steps.see_through(steps.claim(run, consumers=CONSUMERS if dag_id else None))
+        assert steps.collect(run, CONSUMERS if dag_id else None).done == 1
+        assert steps.results(run)
+        with steps.ledger as ledger:
+            assert ledger.read(status.gauges, "clips")["failed_files"] == 0
+            for debt in ledger.read(results.debts, "clips") if dag_id else ():
+                ledger.write(results.record_hand_off, debt, HandOff.RECEIVED)
+
+    def get(path):
+        assert pages.client.get(path).status_code in (200, 302)
+
+    def look_ahead():
+        with Ledger(ledger_url) as ledger:
+            ledger.read(outlook.outlook_of, "stopped", (), None)
+
+    views = ("", "/runs", "/files", "/failures", "/run?id=first")
+    paths = ["/", "/dag-run?dag=clips&run=first", *(f"/pipelines/stopped{view}" for view in views)]
+    works = {"by hand": partial(run, ""), "run": partial(run, "clips"), "waker": look_ahead}
+    works |= {path: partial(get, path) for path in paths}
+
+    def costs():
+        run("clips")
+        return {name: cost_of(work, ledger_url) for name, work in works.items()}
+
+    begin(ledger_url)
+    add_history(ledger_url, NAMES, RUNS)
+    young = costs()
+    add_history(ledger_url, ["clips", "other"], 4 * RUNS)
+    old = costs()
+    assert {name: (young[name], cost) for name, cost in old.items() if cost > 1.2 * young[name] + 100} == {}
+
+
+def test_pruning_costs_no_more_a_run_with_eight_times_as_many(ledger_url):
+    def cost_a_run(runs):
+        def prune():
+            with Ledger(ledger_url) as ledger:
+                assert ledger.prune("clips", datetime.now(UTC)).runs >= runs - 1
+
+        add_history(ledger_url, ["clips", "other"], 2 * runs)
+        return cost_of(prune, ledger_url) / runs
+
+    begin(ledger_url)
+    assert cost_a_run(300) * 1.3 > cost_a_run(2400)
