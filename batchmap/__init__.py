@@ -1,4 +1,4 @@
-"""Process every new file exactly once, in batches, with Airflow.
+"""Run a job on every new file, in batches, with Airflow.
 
 DAG files are parsed all day and worker images have no Airflow, so each name loads on first use.
 """

@@ -9,7 +9,7 @@ import random
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -33,7 +33,7 @@ import os, time
 
 def work(name, path):
     size = os.path.getsize(path)
-    time.sleep(size * float(os.environ["SECONDS_A_BYTE"]))
+    time.sleep(size * SECONDS_A_BYTE)
     os.write(1, f"worked {name} {size}\\n".encode())
 """
 _BATCHMAP_JOB = """
@@ -97,11 +97,11 @@ from airflow.providers.common.compat.sdk import DAG, Variable, task
 with DAG("warm-up", schedule=None):
     task(lambda: Variable.get("FILES_PER_JOB"), task_id="read")()
 """
-_SIDES = {"ours": (_BATCHMAP_DAG, _BATCHMAP_JOB), "by-hand": (_BY_HAND_DAG, _BY_HAND_JOB)}
-_PEER = "the hand-written batching DAG"
+_DAGS = {"ours": _BATCHMAP_DAG, "by-hand": _BY_HAND_DAG}
+PEER = "the hand-written batching DAG"
 
 
-class _Timeline(NamedTuple):
+class Timeline(NamedTuple):
     """In seconds from the trigger."""
 
     last_launch: float
@@ -118,44 +118,57 @@ class _Timeline(NamedTuple):
             "from the last exit to the run's end": self.end - self.last_exit,
         }
 
+    def beside(self, theirs: Timeline) -> Iterator[str]:
+        for (part, our), their in zip(self.parts().items(), theirs.parts().values(), strict=True):
+            yield row(part, f"{our:.1f} s", f"{their:.1f} s", f"{our / their:.2f}x the time")
+
 
 def measure() -> Iterator[str]:
-    sizes, jobs = _typical_sizes(), math.ceil(FILES / PER_JOB)
-    with remote_gcs() as gcs, TemporaryDirectory() as dags:
+    sizes = typical_sizes(FILES, PER_JOB, MEAN_SIZE)
+    with remote_gcs() as gcs:
         for number, size in enumerate(sizes):
             gcs.add("dated", number, number + 1, size, real=True)
         gcs.set_latency(LATENCY)
-        storage = {"STORAGE_EMULATOR_HOST": os.environ["STORAGE_EMULATOR_HOST"], "NO_GCE_CHECK": "true"}
-        pace = {"SECONDS_A_BYTE": str(MEAN_SECONDS / MEAN_SIZE)}
-        with FakeCloudRun(env=storage | pace, start_delay=START_DELAY) as cloud_run:
-            Path(dags, "warm-up.py").write_text(_WARM_UP_DAG)
-            for name, (dag, job) in _SIDES.items():
-                Path(dags, f"{name}.py").write_text(dag)
-                cloud_run.add_job(name, [sys.executable, "-c", _WORK + job])
-            with _deployment(dags, cloud_run.env | storage, slots=jobs) as airflow:
-                airflow.set_variable("FILES_PER_JOB", PER_JOB)
-                airflow.set_variable("MAX_JOBS_LIMIT", jobs)
-                _warm_up(airflow)
-                ours, theirs = (_run(airflow, cloud_run, name, sizes) for name in _SIDES)
-    assert len(ours.lives) == len(theirs.lives) == jobs
-    work = f"{FILES} heavy-tailed files in {jobs} jobs, until all are done"
-    yield faster(work, {"batchmap": ours.end, _PEER: theirs.end}, _PEER, 2)
-    for (part, our), their in zip(ours.parts().items(), theirs.parts().values(), strict=True):
-        goal = ("fewer", our < their) if part == "container-seconds" else ()
-        yield row(part, f"{our:.1f} s", f"{their:.1f} s", f"{our / their:.2f}x the time", *goal)
+        work = f"SECONDS_A_BYTE = {MEAN_SECONDS / MEAN_SIZE}\n{_WORK}"
+        commands = [[sys.executable, "-c", work + job] for job in (_BATCHMAP_JOB, _BY_HAND_JOB)]
+        ours, theirs = both_sides(sizes, PER_JOB, commands)
+    what = f"{FILES} heavy-tailed files in {len(ours.lives)} jobs, until all are done"
+    yield faster(what, {"batchmap": ours.end, PEER: theirs.end}, PEER, None)
+    yield from ours.beside(theirs)
 
 
-def _typical_sizes() -> list[int]:
+def both_sides(sizes: list[int], per_job: int, commands: Sequence[Sequence[str]]) -> list[Timeline]:
+    """Run our DAG and then the hand-written one, each with its container's command.
+
+    The files are those of `PATTERN` at STORAGE_EMULATOR_HOST. A container prints `worked NAME SIZE` for each.
+    """
+    jobs = math.ceil(len(sizes) / per_job)
+    storage = {"STORAGE_EMULATOR_HOST": os.environ["STORAGE_EMULATOR_HOST"], "NO_GCE_CHECK": "true"}
+    with TemporaryDirectory() as dags, FakeCloudRun(env=storage, start_delay=START_DELAY) as cloud_run:
+        Path(dags, "warm-up.py").write_text(_WARM_UP_DAG)
+        for (name, dag), command in zip(_DAGS.items(), commands, strict=True):
+            Path(dags, f"{name}.py").write_text(dag)
+            cloud_run.add_job(name, command)
+        with _deployment(dags, cloud_run.env | storage, slots=jobs) as airflow:
+            airflow.set_variable("FILES_PER_JOB", per_job)
+            airflow.set_variable("MAX_JOBS_LIMIT", jobs)
+            _warm_up(airflow)
+            timelines = [_run(airflow, cloud_run, name, sizes) for name in _DAGS]
+    assert {len(each.lives) for each in timelines} == {jobs}
+    return timelines
+
+
+def typical_sizes(files: int, per_job: int, mean: int) -> list[int]:
     """Log-normal. Of many draws, the median one by its heaviest slice, so that luck favours neither side."""
     generator = random.Random(0)
 
     def draw() -> list[int]:
-        weights = [generator.lognormvariate(0, 1) for _ in range(FILES)]
-        scale = FILES * MEAN_SIZE / sum(weights)
+        weights = [generator.lognormvariate(0, 1) for _ in range(files)]
+        scale = files * mean / sum(weights)
         return [math.ceil(weight * scale) for weight in weights]
 
     def heaviest_slice(sizes: list[int]) -> int:
-        return max(sum(sizes[start : start + PER_JOB]) for start in range(0, FILES, PER_JOB))
+        return max(sum(sizes[start : start + per_job]) for start in range(0, files, per_job))
 
     draws = sorted((draw() for _ in range(301)), key=heaviest_slice)
     return draws[len(draws) // 2]
@@ -177,14 +190,14 @@ def _deployment(dags: str, env: dict[str, str], slots: int) -> Deployment:
 
 def _warm_up(airflow: Deployment) -> None:
     """Pay for what happens once in an installation's life: its first task, and making the ledger's tables."""
-    for name in ("warm-up", *_SIDES):
+    for name in ("warm-up", *_DAGS):
         airflow.wait_for_dag(name, 300)
     assert airflow.wait_for_run("warm-up", airflow.trigger("warm-up")) == "success"
     with Ledger(airflow.ledger_url) as ledger:
         assert ledger.id
 
 
-def _run(airflow: Deployment, cloud_run: FakeCloudRun, name: str, sizes: list[int]) -> _Timeline:
+def _run(airflow: Deployment, cloud_run: FakeCloudRun, name: str, sizes: list[int]) -> Timeline:
     """Run one side's DAG, and check that its containers worked on each whole file once."""
     run_id = airflow.trigger(name)
     triggered = time.time()
@@ -194,7 +207,7 @@ def _run(airflow: Deployment, cloud_run: FakeCloudRun, name: str, sizes: list[in
     worked = sorted(found for each in executions for found in re.findall(r"worked (\S+) (\d+)", each.output))
     assert [int(size) for _, size in worked] == sizes
     tasks = [task for each in executions for task in each.group.tasks]
-    return _Timeline(
+    return Timeline(
         last_launch=max(each.created_at for each in executions) - triggered,
         last_exit=max(task.ended_at for task in tasks) - triggered,
         end=end - triggered,

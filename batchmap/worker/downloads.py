@@ -35,6 +35,10 @@ class Downloads:
         self._items = items
         self._storages = storages
         self._budget = budget
+        # The largest file and the budget will take this much anyway. Within it, even that file may come ahead.
+        self._peak = min(
+            max((item.size for item in items if not item.result_of), default=0) + budget, 4 * budget
+        )
         # By position and then by key: the bytes that are on the disk, or on their way there.
         self._held: dict[int, dict[str, int]] = {}
         self._held_in_all = 0
@@ -154,21 +158,25 @@ class Downloads:
         own[key] = size
 
     def _hold_ahead(self, position: int, size: int) -> bool:
-        """Of a disk in memory, half is left to the work in progress and its outputs."""
         with self._lock:
-            if size + sum(sum(self._held[each].values()) for each in self._ahead) >= self._budget:
+            ahead = size + sum(sum(self._held[each].values()) for each in self._ahead)
+            in_all = size + self._held_in_all
+            if ahead >= self._budget and in_all >= self._peak:
                 return False
-            if self._memory and self._held_in_all + size > (self._memory - memory_in_use()) / 2:
+            # Of a disk in memory, half is left to the work in progress and its outputs.
+            if self._memory and in_all > (self._memory - memory_in_use()) / 2:
                 return False
             self._hold(position, self._items[position].key, size)
         return True
 
     def _hold_now(self, position: int, key: str, size: int) -> None:
         """A disk in memory does not say that it is full, so say it here, before the container is killed."""
-        if not (self._memory and self._needs_a_copy(position)):
+        if not self._needs_a_copy(position):
             return
         with self._lock:
             self._hold(position, key, size)
+            if not self._memory:
+                return
             room, own = self._memory - memory_in_use(), sum(self._held[position].values())
             # Among other files, an output may still wait for its upload.
             if self._held_in_all <= room - (0 if self._is_alone else min(size, self._memory // 8)):

@@ -101,3 +101,9 @@ def test_small_files_are_still_fetched_ahead(run_in):
 def test_on_cloud_run_all_but_a_volume_is_memory(monkeypatch, on_root, expected):
     monkeypatch.setenv("CLOUD_RUN_EXECUTION", "one")
     assert is_in_memory(Path("/" if on_root else "/proc")) is expected
+
+
+@pytest.mark.long
+def test_a_file_over_the_budget_comes_ahead_only_within_what_the_largest_takes_anyway(run_in, monkeypatch):
+    monkeypatch.setenv("BATCHMAP_PREFETCH", "100")
+    assert run_in(200 * MB, [50, 300, 250], "in turn")[1] == 350
