@@ -26,10 +26,13 @@ from batchmap.ledger.work.results import (
     collect,
     debts,
     handed_on,
+    lengths_handed_on,
+    one_handed_on,
     owe,
     record_hand_off,
     uncollected_before_debts,
 )
+from batchmap.ledger.work.schedule import expect_next_run
 from batchmap.limits import Limits, Variables, resolve_limits
 from batchmap.model import DEFAULT_ROUTE, Batch, Discovery, RetryPolicy, Run
 from batchmap.policy.definition import Capacity
@@ -141,6 +144,10 @@ class Steps(BoundPipeline):
         report.tolerance = self.pipeline.tolerance
         return report
 
+    def expect_next_run(self) -> None:
+        with self.ledger:
+            self.ledger.write(expect_next_run, self.pipeline.name, self.host.next_run_at())
+
     def collect(self, run: Run, consumers: Consumers | None = None, *, most: int | None = None) -> Report:
         """The report, after which the run's results no longer grow. The consumers can be given `most` of them."""
         report = self.report(run)
@@ -153,6 +160,16 @@ class Steps(BoundPipeline):
         """What the run hands on now, by item id."""
         with self.ledger:
             return self.ledger.read(handed_on, self.pipeline.name, run)
+
+    def result_lengths(self, run: Run) -> dict[int, int]:
+        """The length of each result that the run hands on now, by item id."""
+        with self.ledger:
+            return self.ledger.read(lengths_handed_on, self.pipeline.name, run)
+
+    def result(self, run: Run, item: int | tuple[str, str]) -> Finished | None:
+        """One of them, by its item's id, or scope and key."""
+        with self.ledger:
+            return self.ledger.read(one_handed_on, self.pipeline.name, run, item)
 
     def _owe(self, run: Run, consumers: Consumers) -> None:
         """Record that the run owes its results to the consumers.

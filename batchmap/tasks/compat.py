@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from importlib import import_module
 from pkgutil import resolve_name
@@ -71,10 +71,11 @@ def variable(name: str) -> object:
 
 
 def connection(conn_id: str) -> Any | None:
-    try:
-        return BaseHook.get_connection(conn_id)
-    except AirflowNotFoundException:
-        return None
+    """Airflow reports a look-up that failed as "not defined", so it is asked twice."""
+    for _ in range(2):
+        with suppress(AirflowNotFoundException):
+            return BaseHook.get_connection(conn_id)
+    return None
 
 
 def suspensions() -> tuple[type[BaseException], ...]:

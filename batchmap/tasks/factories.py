@@ -130,7 +130,7 @@ def announce(pipeline: Pipeline, **operator_arguments: Any) -> Task[..., Any]:
         """Tell downstream DAGs that files have finished."""
         steps, run = current_steps(pipeline)
         steps.collect(run, current_consumers(pipeline))
-        if not (done := len(steps.results(run))):
+        if not (done := len(steps.result_lengths(run))):
             raise compat.AirflowSkipException("No file finished in this run.")
         compat.get_current_context()["outlet_events"][asset].extra = {"run_id": run.id, "done": done}
 
@@ -157,6 +157,7 @@ def report(pipeline: Pipeline, **operator_arguments: Any) -> Task[..., Any]:
             steps.tidy(run, beside=pipelines_of(context["dag"]) - {pipeline})
             result = steps.report(run)
             context["ti"].xcom_push("summary", result.summary())
+            steps.expect_next_run()
         finally:
             if not any(task.is_teardown for task in context["task"].downstream_list):  # As emr_cluster adds.
                 steps.end_run()

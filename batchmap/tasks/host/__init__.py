@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from batchmap.clouds import commands
@@ -35,6 +37,7 @@ class AirflowHost(Host):
         """The triggerer has no task context."""
         super().__init__(run_of(context) if context else None)
         self._context = context
+        self.try_number = getattr((context or {}).get("ti"), "try_number", None)
 
     @property
     def conf(self) -> Mapping[str, object]:
@@ -160,6 +163,18 @@ class AirflowHost(Host):
         givers = [task for task, parents in consumers.items() if parents is None]
         states = {self.task_state(TaskRef(run.dag_id, run.id, task, -1)) for task in givers}
         return NO_SUCH_TASK not in states and states != {"success"}
+
+    def next_run_at(self) -> datetime | None:
+        dag, now = (self._context or {})["dag"], datetime.now(UTC)
+        # A schedule of equal steps begins with the very time that it is given.
+        runs = compat.scheduled_runs(dag, max(now, dag.start_date or now), dag.end_date, catchup=True)
+        try:
+            return next((at for at, _ in islice(runs, 2) if at > now), None)
+        except Exception as error:  # A user's timetable may raise anything.
+            log.warning(
+                "Cannot tell when the next run is due, so a stopped schedule will not show: %s", error
+            )
+            return None
 
     def run_has_ended(self, run: Run) -> bool:
         if not run.dag_id:
