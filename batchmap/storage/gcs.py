@@ -202,13 +202,14 @@ class GcsStorage(BucketStorage):
 
     def versions(self, entries: list[RawEntry]) -> list[str]:
         # The first two lines only check what `describe` will parse.
-        sum(map(int, map(itemgetter("size"), entries)))
+        sum(map(int, map(dict.get, entries, repeat("size"), repeat(0))))
         all(map(datetime.fromisoformat, map(itemgetter("timeCreated"), entries)))
         return list(map(itemgetter("generation"), entries))
 
     def describe(self, key: str, entry: RawEntry) -> Listed:
         arrived = entry.get("timeFinalized") or entry["timeCreated"]
-        return Listed(key, entry["generation"], int(entry["size"]), datetime.fromisoformat(arrived))
+        # Google's emulator leaves out a size of 0.
+        return Listed(key, entry["generation"], int(entry.get("size", 0)), datetime.fromisoformat(arrived))
 
     def raw_entry(self, key: str) -> RawEntry | None:
         """The object's entry as a listing gives it, from a read, which is billed at a twelfth of a listing."""
@@ -226,7 +227,7 @@ class GcsStorage(BucketStorage):
     def stat(self, uri: str) -> Info | None:
         with suppress(NotFound):
             blob = self._loaded(uri)
-            return Info(str(blob.generation), blob.size, blob.metadata or {}, raw=blob)
+            return Info(str(blob.generation), blob.size or 0, blob.metadata or {}, raw=blob)
         return None
 
     def has(self, key: str, version: str) -> bool:
@@ -240,7 +241,7 @@ class GcsStorage(BucketStorage):
         if "customerEncryption" in blob._properties:  # The client has no property for this field.
             raise Unreadable(f"Cannot read {key}: {NEEDS_CUSTOMER_KEY}") from None
         can_check = blob.crc32c and "crc32c" in Checksum.ALGORITHMS
-        return Info(version, blob.size, checksum=Checksum("crc32c", blob.crc32c) if can_check else None)
+        return Info(version, blob.size or 0, checksum=Checksum("crc32c", blob.crc32c) if can_check else None)
 
     def get(self, key: str, version: str, size: int, path: Path) -> Path:
         with _unless_gone(key):
@@ -353,7 +354,7 @@ class GcsStorage(BucketStorage):
             )
         except NotFound:  # The reply to an earlier request may have been lost.
             found = blob.bucket.get_blob(blob.name, retry=RETRY)
-            return bool(found) and (found.crc32c, found.metadata) == (blob.crc32c, blob.metadata)
+            return bool(found) and (found.crc32c, found.metadata) == (draft.crc32c, draft.metadata)
         return True
 
     def copy(self, chore: Chore, original: Info, target: str, labels: dict[str, str]) -> bool:

@@ -1,4 +1,4 @@
-"""A fake of Pub/Sub's REST API, as far as pulling from a subscription goes."""
+"""A fake of Pub/Sub's REST API, as far as publishing and pulling go."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class FakePubSub(FakeService):
     """Pub/Sub on a loopback port. `FakeGcs.notify()` feeds it. The Python methods bypass faults and `deny()`.
 
     Operations, for `fail()`, `count()` and `on_request`: pull, acknowledge, modify_ack_deadline, seek,
-    get_subscription, test_permissions and get_topic_policy.
+    get_subscription, test_permissions, get_topic_policy, publish, and create_ or delete_ topic or subscription.
     The arguments are also attributes, to change at any time.
 
     It is as slow as the service, unless `time_scale` is lowered. A pull that its client has given up still takes
@@ -162,7 +162,7 @@ class FakePubSub(FakeService):
         return [each for each in self._subscriptions.values() if each.resource["topic"] == topic]
 
     def _routes(self) -> list[Route]:
-        name = "/v1/(projects/[^/]+/subscriptions/[^/:]+)"
+        name, topic = (f"/v1/(projects/[^/]+/{kind}/[^/:]+)" for kind in ("subscriptions", "topics"))
         return [
             Route("pull", "POST", f"{name}:pull", self._pull),
             Route("acknowledge", "POST", f"{name}:acknowledge", self._acknowledge),
@@ -170,7 +170,12 @@ class FakePubSub(FakeService):
             Route("seek", "POST", f"{name}:seek", self._seek),
             Route("get_subscription", "GET", name, self._get),
             Route("test_permissions", "POST", f"{name}:testIamPermissions", self._test_permissions),
-            Route("get_topic_policy", "GET", "/v1/(projects/[^/]+/topics/[^/:]+):getIamPolicy", self._policy),
+            Route("get_topic_policy", "GET", f"{topic}:getIamPolicy", self._policy),
+            Route("create_topic", "PUT", topic, lambda request, name: Response.json({"name": name})),
+            Route("delete_topic", "DELETE", topic, self._delete_topic),
+            Route("publish", "POST", f"{topic}:publish", self._publish),
+            Route("create_subscription", "PUT", name, self._create_subscription),
+            Route("delete_subscription", "DELETE", name, self._delete_subscription),
         ]
 
     def _error_body(self, error: ApiError) -> Json:
@@ -197,6 +202,32 @@ class FakePubSub(FakeService):
         if name not in self._subscriptions:
             raise ApiError(404, f"Resource not found (resource={name.rpartition('/')[2]}).")
         return self._subscriptions[name]
+
+    def _delete_topic(self, request: Request, topic: str) -> Response:
+        self._require(topic, "pubsub.topics.delete")
+        self.delete_topic(topic)
+        return Response.json({})
+
+    def _publish(self, request: Request, topic: str) -> Response:
+        self._require(topic, _PUBLISH)
+        messages = request.json().get("messages", [])
+        if not 1 <= len(messages) <= MOST_A_PULL:
+            raise ApiError(400, f"A request must have from 1 to {MOST_A_PULL} messages.")
+        for each in messages:
+            self.publish(topic, each.get("attributes"), base64.b64decode(each.get("data", "")))
+        return Response.json({"messageIds": [str(next(self._serials)) for _ in messages]})
+
+    def _create_subscription(self, request: Request, name: str) -> Response:
+        self._require(name, "pubsub.subscriptions.create")
+        if name in self._subscriptions:
+            raise ApiError(409, "Resource already exists in the project.", "ALREADY_EXISTS")
+        self.create_subscription(**request.json() | {"name": name})
+        return Response.json(self._subscriptions[name].resource)
+
+    def _delete_subscription(self, request: Request, name: str) -> Response:
+        self._permitted(name, "pubsub.subscriptions.delete")
+        self.delete_subscription(name)
+        return Response.json({})
 
     def _get(self, request: Request, name: str) -> Response:
         return Response.json(self._permitted(name, _GET).resource)

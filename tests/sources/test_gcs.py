@@ -65,6 +65,8 @@ def test_an_object_in_a_zonal_bucket_waits_until_it_is_finalized(gcs):
 def test_an_entry_that_cannot_be_parsed_is_named_and_the_rest_is_listed(field):
     sound = {"name": "a", "generation": "1", "size": "2", "timeCreated": "2026-01-01T00:00:00Z"}
     lacking = {name: value for name, value in sound.items() if name != field} | {"name": "b"}
+    if field == "size":  # An emulator leaves out a size of 0.
+        lacking["size"] = "large"
     entries = [sound, lacking, sound | {"name": "c", "timeCreated": "soon"}]
     page = _page(GcsStorage(GoogleAccess()), Pattern.parse("gs://b/"), entries)
     assert [page.describe(key).key for key in page.versions] == ["gs://b/a"]
@@ -84,3 +86,8 @@ def test_a_denied_listing_names_the_role(gcs):
     gcs.deny("b")
     with pytest.raises(ConfigError, match=r"Grant roles/storage\.objectViewer"):
         listing(Files("gs://b"))
+
+
+def test_an_entry_without_a_size_is_an_empty_file():
+    entry = {"name": "a", "generation": "1", "timeCreated": "2026-01-01T00:00:00Z"}
+    assert _page(GcsStorage(GoogleAccess()), Pattern.parse("gs://b/"), [entry]).describe("gs://b/a").size == 0

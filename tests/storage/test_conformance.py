@@ -161,14 +161,18 @@ def test_an_output_appears_with_its_labels_and_replaces_only_when_told_to(place,
     needs(place, "outputs")
     store, uri = storage.outputs(place.root), f"{place.root}day/deep/a.txt"
     (file := tmp_path / "made").write_text("made")
+
+    def owner():
+        return store.labels(uri).get("batchmap-owner")  # A service may add labels of its own.
+
     assert store.labels(uri) is None
     assert store.put(uri, file, {"batchmap-owner": "me"}, replace=False)
     assert not store.put(uri, file, {"batchmap-owner": "you"}, replace=False)
-    assert store.labels(uri) == {"batchmap-owner": "me"}
+    assert owner() == "me"
     assert store.put(uri, file, {"batchmap-owner": "you"}, replace=True)
-    assert (store.labels(uri), store.below(f"{place.root}day/")) == ({"batchmap-owner": "you"}, [uri])
+    assert (owner(), store.below(f"{place.root}day/")) == ("you", [uri])
     place.put(uri, b"someone else's")
-    assert store.labels(uri) == {}
+    assert owner() is None
     for _ in range(2):
         store.remove(uri)
     assert store.labels(uri) is None
