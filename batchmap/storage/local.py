@@ -4,6 +4,8 @@ Not every file system has attributes, so an output's labels are kept in a note, 
 output's root. Drafts are there too.
 """
 
+# Each file passes through here, and pathlib would cost more than the system calls do.
+# ruff: noqa: PTH103, PTH105, PTH108, PTH113, PTH116, PTH120, PTH123
 from __future__ import annotations
 
 import fcntl
@@ -12,14 +14,23 @@ import json
 import os
 import secrets
 import shlex
-import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from batchmap.errors import Unreadable
-from batchmap.storage.paths import explained, key_of, path_of, unless_not_there, version_of
+from batchmap.storage.paths import (
+    address_of,
+    explained,
+    is_taken,
+    key_of,
+    path_of,
+    unless_not_there,
+    version_of,
+)
 from batchmap.storage.place import OUTPUT_NOTES, Entry, Info, Mover, Purpose, Storage, VersionGone
 
 _STAGING_VERBS = {"read": "read from", "write": "write to", "list": "list", "delete": "delete from"}
@@ -29,6 +40,8 @@ _TURN = ".turn-"
 _LONGEST_TURN = 20
 # In a note, beside the labels: the checksum of each version of the file that they apply to.
 _FILES = "files"
+_COPY_BYTES = 64 << 10
+Made = TypeVar("Made")
 
 
 class LocalStorage(Storage):
@@ -50,7 +63,7 @@ class LocalStorage(Storage):
 
     def stat(self, uri: str) -> Info | None:
         with unless_not_there():
-            return Info(version_of(stat := path_of(uri).stat()), stat.st_size)
+            return Info(version_of(stat := os.stat(address_of(uri))), stat.st_size)
         return None
 
     def stat_version(self, key: str, version: str) -> Info:
@@ -58,7 +71,7 @@ class LocalStorage(Storage):
         if (info := self.current(key)) and info.version == version:
             with unless_not_there():
                 try:
-                    path_of(key).open("rb").close()
+                    os.close(os.open(address_of(key), os.O_RDONLY))
                 except PermissionError as error:  # The file could be listed, so only it is closed to us.
                     raise Unreadable(
                         f"Cannot read {key}: {error.strerror}. Let the job's user read it, then requeue it."
@@ -88,23 +101,18 @@ class LocalStorage(Storage):
         return None
 
     def put_bytes(self, uri: str, data: bytes, *, replace: bool) -> None:
-        path = Path(uri)
-        draft = path.with_name(f".draft-{secrets.token_hex(8)}")
-        try:
-            draft.write_bytes(data)
-        except FileNotFoundError:  # Only a folder's first file pays for making it.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(data)
+        draft = f"{os.path.dirname(uri)}/.draft-{secrets.token_hex(8)}"
+        with _in_its_folder(draft, partial(open, mode="wb")) as file:
+            file.write(data)
         if replace:
-            draft.replace(path)
-            return
+            return os.replace(draft, uri)
         try:
-            path.hardlink_to(draft)
+            os.link(draft, uri)
         except FileExistsError:
             pass
         except OSError:  # Such as gcsfuse, which has no hard links.
-            _rename_in_turn(draft, path)
-        draft.unlink(missing_ok=True)
+            _rename_in_turn(Path(draft), Path(uri))
+        Path(draft).unlink(missing_ok=True)
 
     def entries(self, folder: str) -> dict[str, Entry]:
         found = {}
@@ -126,12 +134,12 @@ class LocalStorage(Storage):
 
     def labels(self, uri: str, root: str) -> Mapping[str, str] | None:
         """As in a bucket, a file that someone has changed or replaced has lost them."""
-        if not os.path.lexists(file := Path(uri)):
+        if not is_taken(uri):
             return None
         with suppress(FileNotFoundError, ValueError):
-            if file.is_file():
+            if (file := Path(uri)).is_file():
                 version = version_of(file.stat())
-                labels = dict(json.loads(_note(uri, root).read_bytes()))
+                labels = dict(json.loads(Path(_note(uri, root)).read_bytes()))
                 # An older worker's note lists no versions. After a copy or a restore, only the checksum fits.
                 files = labels.pop(_FILES, None)
                 return (
@@ -140,22 +148,23 @@ class LocalStorage(Storage):
         return {}
 
     def put(self, uri: str, file: Path, labels: Mapping[str, str], root: str, *, replace: bool) -> bool:
-        target = Path(uri)
         with _draft(root, f"{uri}{json.dumps(dict(labels))}") as draft:
-            shutil.copyfile(file, draft)
-            with draft.open("rb") as written:
-                os.fsync(written.fileno())
-            files = {version_of(draft.stat()): _checksum(file)}
+            checksum = _copy(file, draft)
+            files, note = {version_of(os.stat(draft)): checksum}, _note(uri, root)
             with _lock(root):
-                if not replace and os.path.lexists(target):
+                if (is_there := is_taken(uri)) and not replace:
                     return False
                 # The note is written before the file, so it must also fit the old file, which a crash would leave.
-                if target.is_file():
-                    files.setdefault(version_of(target.stat()), "")
-                (note := draft.with_name("note")).write_text(json.dumps({**labels, _FILES: files}))
-                note.replace(_note(uri, root))
-                target.parent.mkdir(parents=True, exist_ok=True)
-                draft.replace(target)
+                if is_there and os.path.isfile(uri):
+                    files.setdefault(version_of(os.stat(uri)), "")
+                # Nobody reads the note of a file that is not there, so that one needs no draft.
+                with open(
+                    written := f"{root}/{OUTPUT_NOTES}/drafts/note" if is_there else note, "wb"
+                ) as text:
+                    text.write(json.dumps({**labels, _FILES: files}).encode())
+                if is_there:
+                    os.replace(written, note)
+                _in_its_folder(uri, partial(os.replace, draft))
             return True
 
     def below(self, folder: str) -> list[str]:
@@ -164,7 +173,7 @@ class LocalStorage(Storage):
     def remove(self, uri: str, root: str) -> None:
         with _lock(root):
             Path(uri).unlink(missing_ok=True)
-            _note(uri, root).unlink(missing_ok=True)
+            Path(_note(uri, root)).unlink(missing_ok=True)
             with suppress(OSError):  # A folder goes with its last file. The root still holds the notes.
                 os.removedirs(Path(uri).parent)
 
@@ -187,28 +196,53 @@ def _rename_in_turn(draft: Path, path: Path) -> None:
                 turn.rmdir()
 
 
-def _note(uri: str, root: str) -> Path:
-    return Path(root, OUTPUT_NOTES, _digest(os.path.relpath(uri, root)))
+def _in_its_folder(path: str, make: Callable[[str], Made]) -> Made:
+    """Only a folder's first file pays for making it."""
+    try:
+        return make(path)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return make(path)
+
+
+def _note(uri: str, root: str) -> str:
+    is_plain = root.endswith("/") and uri.startswith(root) and uri == os.path.normpath(uri)
+    return (
+        f"{root}/{OUTPUT_NOTES}/{_digest(uri.removeprefix(root) if is_plain else os.path.relpath(uri, root))}"
+    )
 
 
 @contextmanager
-def _draft(root: str, writer: str) -> Iterator[Path]:
-    drafts, prefix = Path(root, OUTPUT_NOTES, "drafts"), _digest(writer)
-    drafts.mkdir(parents=True, exist_ok=True)
-    for left_by_a_killed_try in drafts.glob(f"{prefix}-*"):
-        left_by_a_killed_try.unlink(missing_ok=True)
-    draft = drafts / f"{prefix}-{secrets.token_hex(4)}"
+def _draft(root: str, writer: str) -> Iterator[str]:
+    drafts, prefix = f"{root}/{OUTPUT_NOTES}/drafts/", _digest(writer)
+    for name in _in_its_folder(drafts, os.listdir):
+        if name.startswith(prefix):  # Left by a try that was killed.
+            Path(drafts, name).unlink(missing_ok=True)
+    draft = f"{drafts}{prefix}-{secrets.token_hex(4)}"
     try:
         yield draft
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 @contextmanager
 def _lock(root: str) -> Iterator[None]:
-    with Path(root, OUTPUT_NOTES, "lock").open("a") as lock:
+    with open(f"{root}/{OUTPUT_NOTES}/lock", "ab", buffering=0) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _copy(file: Path, draft: str) -> str:
+    """Returns the checksum, once the copy is on the disk."""
+    checksum = hashlib.sha256()
+    with open(file, "rb", buffering=0) as source, open(draft, "wb") as copy:
+        while data := source.read(_COPY_BYTES):
+            checksum.update(data)
+            copy.write(data)
+        copy.flush()
+        os.fsync(copy.fileno())
+    return checksum.hexdigest()
 
 
 def _checksum(path: Path) -> str:

@@ -40,15 +40,24 @@ def version_of(stat: os.stat_result) -> str:
     return f"{stat.st_size}-{stat.st_mtime_ns}"
 
 
+def is_taken(path: str | os.PathLike[str]) -> bool:
+    """Whether anything has that name. `os.path.lexists` would take a mount's timeout for a no."""
+    try:
+        return bool(os.lstat(path))
+    except OSError as error:
+        if error.errno not in NOT_THERE:
+            raise
+    return False
+
+
 @contextmanager
 def explained(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         kind = Denied if error.errno == errno.EACCES else ConfigError
-        raise kind(
-            f"Cannot {action}: {error.strerror} ({error.filename}). Check the path and its permissions."
-        ) from None
+        where = f" ({error.filename})" if error.filename else ""
+        raise kind(f"Cannot {action}: {error.strerror}{where}. Check the path and its permissions.") from None
 
 
 @contextmanager

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
@@ -19,8 +21,9 @@ from batchmap.model import UNVERSIONED, Item
 from batchmap.protocol.staging import Manifest
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage import is_local
-from batchmap.storage.paths import key_of, path_of
+from batchmap.storage.paths import address_of, key_of
 from batchmap.storage.place import OutputStore
+from batchmap.storage.same_file import spellings_below
 from batchmap.worker.addresses import Output, check_storable, scratch_name
 from batchmap.worker.earlier_outputs import FOLDER_MARK
 from batchmap.worker.item import Blocked, WorkItem
@@ -47,9 +50,11 @@ _DATA = (0, 0, False)
 class Publication:
     """One try at one item's output. Its errors are `Blocked` unless the item is the cause."""
 
-    def __init__(self, output: Output, store: OutputStore, manifest: Manifest, item: Item) -> None:
+    def __init__(
+        self, output: Output, store: OutputStore, manifest: Manifest, item: Item, work: WorkItem
+    ) -> None:
         self._output, self._store, self._item, self._source = output, store, item, manifest.source
-        self.address = _checked_address(output, manifest, item)
+        self.address = _checked_address(output, manifest, item, work)
         self.shown = key_of(self.address.rstrip("/")) + "/" * output.is_folder
         identity = json.dumps([manifest.pipeline, item.scope, item.key])
         self._labels = {
@@ -58,24 +63,23 @@ class Publication:
             _PIPELINE: _label(manifest.pipeline),
         }
 
-    def prepare(self, scratch: Path) -> Path:
+    def prepare(self, scratch: str) -> Path:
         """Refuse what can be refused before the work is done, and give the path to write."""
         with _blocking():
             if not self._output.is_folder:
                 self._check_owner(self.address, self._store.labels(self.address))
                 self._check_parents_are_folders()
-                return scratch / scratch_name(self.address)
+                return Path(f"{scratch}/{scratch_name(self.address)}")
             self._check_parents_are_folders()
             self._check_folder()
-        (folder := scratch / "output").mkdir()
+        (folder := Path(scratch, "output")).mkdir()
         return folder
 
     def publish(self, out: Path) -> None:
         with _blocking():  # Again, since another item's output may have appeared during the work.
             self._check_parents_are_folders()
-        _check_is_closed(out)
         if self._output.is_folder:
-            files = _files_in(out)
+            _check_are_closed((files := _files_in(out)).values())
             if not files:
                 raise BatchmapError(
                     "The work ended without an error, but wrote no file into its output folder. "
@@ -84,6 +88,7 @@ class Publication:
             with _blocking():
                 self._publish_folder(out, files)
         elif out.is_file():
+            _check_are_closed([out])
             _check_is_alone(out)
             with _blocking():
                 self._put(self.address, out)
@@ -99,7 +104,7 @@ class Publication:
         new = {self.address + name: path for name, path in files.items()}
         for address in new:
             check_storable(address)
-            _check_is_not_input(address, address, self._item, self._source)
+            _check_is_not_input(address, address, self._item, self._source, self._output)
         ours = self._claim_folder(out.with_name("mark"), new)
         turns = {address: self._turn(address, new.get(address)) for address in {*ours, *new}}
         in_order = sorted(turns, key=turns.__getitem__)
@@ -242,7 +247,8 @@ def refusal_of_all(output: Output, manifest: Manifest) -> str | None:
     problem = None
     for item in manifest.items:
         try:
-            _checked_address(output, manifest, item)
+            work = WorkItem(item, manifest.pipeline, lambda: None, source=manifest.source)
+            _checked_address(output, manifest, item, work)
         except Blocked as error:
             problem = problem or str(error)
         except BatchmapError:
@@ -252,16 +258,20 @@ def refusal_of_all(output: Output, manifest: Manifest) -> str | None:
     return problem
 
 
-def _checked_address(output: Output, manifest: Manifest, item: Item) -> str:
-    work = WorkItem(item, manifest.pipeline, lambda: None, source=manifest.source)
+def _checked_address(output: Output, manifest: Manifest, item: Item, work: WorkItem) -> str:
     address = output.address(work)
     # A folder's files are not known yet, so they are taken to be like the input.
-    _check_is_not_input(address + work.name if output.is_folder else address, address, item, manifest.source)
+    file = address + work.name if output.is_folder else address
+    _check_is_not_input(file, address, item, manifest.source, output)
     return address
 
 
-def _check_is_not_input(file: str, output: str, item: Item, source: SourceSpec | None) -> None:
+def _check_is_not_input(file: str, output: str, item: Item, source: SourceSpec | None, job: Output) -> None:
     if item.version == UNVERSIONED:
+        return
+    # A new name is no input and no link, so only its folder can lead into the source.
+    is_new = is_local(file) and not os.path.lexists(file)
+    if is_new and source and source.shape and _is_outside(file.rpartition("/")[0], source.fixed_folder, job):
         return
     if _real(file) == _real(item.key):
         raise Blocked(f"The output {output} would replace its own input. Choose another folder or name.")
@@ -273,8 +283,15 @@ def _check_is_not_input(file: str, output: str, item: Item, source: SourceSpec |
         )
 
 
+@lru_cache(maxsize=1024)
+def _is_outside(folder: str, source: str, job: Output) -> bool:
+    """Under every spelling. The answer is kept for one job."""
+    is_comparable = not is_local(source) or os.path.isdir(source)  # noqa: PTH112
+    return is_comparable and not spellings_below(source, [f"{folder}/file"])
+
+
 def _real(place: str) -> str:
-    return os.path.realpath(path_of(place)) if is_local(place) else place
+    return os.path.realpath(address_of(place)) if is_local(place) else place
 
 
 def _label(text: str) -> str:
@@ -282,13 +299,16 @@ def _label(text: str) -> str:
     return quoted if len(quoted) <= _LONGEST_LABEL else f"...{quoted[-_LONGEST_LABEL:]}"
 
 
-def _check_is_closed(out: Path) -> None:
+def _check_are_closed(files: Iterable[Path]) -> None:
     """What a handler has not closed may still be in its buffers."""
-    import psutil
-
-    real = out.resolve()
-    for file in psutil.Process().open_files():
-        if Path(file.path).is_relative_to(real) and getattr(file, "mode", "w") != "r":
+    ours = {(stat.st_dev, stat.st_ino) for stat in map(os.stat, files)}
+    for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        try:
+            is_ours = ((stat := os.fstat(number)).st_dev, stat.st_ino) in ours
+            is_written = is_ours and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        except OSError:  # It has been closed since.
+            continue
+        if is_written:
             raise BatchmapError(
                 "The handler returned while its output was still open, so it may be incomplete. "
                 "Close it first, as `with item.out.open('w') as file:` does."
@@ -297,7 +317,8 @@ def _check_is_closed(out: Path) -> None:
 
 def _check_is_alone(out: Path) -> None:
     """A playlist without its segments, or a database without its log, is only part of the output."""
-    if others := sorted(each.name for each in out.parent.glob("[!.]*") if each != out):
+    folder, own = os.path.split(out)
+    if others := sorted(name for name in os.listdir(folder) if name != own and not name.startswith(".")):  # noqa: PTH208
         raise BatchmapError(
             f"The work also wrote {others[0]!r} beside its output, which would be lost. To publish several "
             "files, end the output with / and write them inside {out}, or item.out in Python. "

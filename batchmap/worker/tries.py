@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import errno
+import os
 import shutil
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from stat import S_ISDIR
 from typing import TypeVar
 
 from batchmap.errors import BatchmapError
 from batchmap.model import Fate, Item, Verdict
 from batchmap.protocol.receipts import NEWER_FATES, PUBLISHING, STARTED, WAITING, Receipt, verdict_on
 from batchmap.protocol.staging import Manifest
+from batchmap.storage import is_local
 from batchmap.storage.place import OutputStore
 from batchmap.text import printable
 from batchmap.worker.addresses import Output
@@ -35,6 +38,8 @@ _FAILURES = (Fate.FAILED, Fate.REJECTED, Fate.BLOCKED, Fate.SUSPECT)
 _NO_ROOM = Fate.UNTOUCHED
 # With fewer bytes free, a program's failure is put down to the disk.
 _FULL = 64 << 10
+# A disk takes a smaller output in less time than a thread and a second receipt would cost.
+_WORTH_A_THREAD = 1 << 20
 # An item's position in the order of work, and its index in the manifest.
 Turn = tuple[int, int]
 Fetched = TypeVar("Fetched")
@@ -160,7 +165,14 @@ class Tries:
                     else ""
                 )
                 key = printable(self.manifest.items[index].key)
-                self.say(self.mask(f"batchmap: {news.fate} {key}{why}"))
+                line = f"batchmap: {news.fate} {key}{why}"
+                self.say(self.mask(line) if why or self._keys_hold_secrets else line)
+
+    @cached_property
+    def _keys_hold_secrets(self) -> bool:
+        """Asked once, since masking reads the whole environment."""
+        keys = "\n".join(printable(item.key) for item in self.manifest.items)
+        return self.mask(keys) != keys
 
     def _new_try(self, position: int, index: int, alone: bool) -> _Try:
         fetch, manifest, downloads = _Fetch(), self.manifest, self.downloads
@@ -181,9 +193,8 @@ class Tries:
 
         def prepare() -> None:
             item = self.manifest.items[each.index]
-            each.publication = Publication(output, self.store(output.root), self.manifest, item)
-            scratch = tempfile.TemporaryDirectory(prefix="batchmap-", ignore_cleanup_errors=True)
-            each.out = each.work._out = each.publication.prepare(Path(scratches.enter_context(scratch)))
+            each.publication = Publication(output, self.store(output.root), self.manifest, item, each.work)
+            each.out = each.work._out = each.publication.prepare(scratches.enter_context(_scratch()))
 
         if failure := self._attempt(prepare)[1]:
             self._end(job, each, failure)
@@ -258,14 +269,18 @@ class Tries:
             job.unwritten.append(Receipt(each.index, PUBLISHING))
             self._write(job)
         self._wait_for_upload(job)
-        if not _can_wait(each.work.out, self.largest_upload_behind):
-            return self._publish(job, each, done)
+        smallest = _WORTH_A_THREAD if is_local(each.publication.address) else 0
+        if not _can_wait(each.work.out, smallest, self.largest_upload_behind):
+            self._publish(job, each, done)
+            # A single item's receipt goes with the next start. Of several, none may wait for the rest.
+            return self._write(job) if self.batch else None
         job.unwritten.append(Receipt(each.index, PUBLISHING))
         kept = scratches.pop_all()
 
         def upload() -> None:
             with kept:
-                self._publish(_Job(), each, done)
+                self._publish(own := _Job(), each, done)
+                self._write(own)
 
         job.upload = self.crew.start(upload)
 
@@ -279,11 +294,10 @@ class Tries:
 
         def publish() -> bool:
             publication.publish(each.work.out)
-            return not bytes_in(each.work.out)
+            return not _size_of(each.work.out)
 
         is_empty, failure = self._attempt(publish)
         self._end(job, each, failure or done._replace(output=publication.shown, empty=bool(is_empty)))
-        self._write(job)
 
     def _end(self, job: _Job, each: _Try, verdict: Verdict) -> None:
         if verdict.fate is _NO_ROOM and not each.is_alone:
@@ -352,13 +366,32 @@ def _halves(whole: list[Each]) -> list[list[Each]]:
     return [half for half in (whole[: len(whole) // 2], whole[len(whole) // 2 :]) if half]
 
 
-def _can_wait(out: Path, room: int) -> bool:
+def _size_of(out: Path) -> int:
+    return bytes_in(out) if S_ISDIR((stat := out.stat()).st_mode) else stat.st_size
+
+
+def _can_wait(out: Path, smallest: int, room: int) -> bool:
     """Whether an output may be uploaded during the next item. Not a link, whose target may be deleted by then."""
     try:
-        paths = [out, *out.rglob("*")] if out.is_dir() else [out]
-        return not any(map(Path.is_symlink, paths)) and sum(path.stat().st_size for path in paths) < room
+        return smallest <= _size_of(out) < room and not any(map(Path.is_symlink, (out, *out.rglob("*"))))
     except OSError:
         return False
+
+
+@contextmanager
+def _scratch() -> Iterator[str]:
+    """A temporary folder that is quick to remove if it holds only files."""
+    folder = tempfile.mkdtemp(prefix="batchmap-")
+    try:
+        yield folder
+    finally:
+        try:
+            for name in os.listdir(folder):  # noqa: PTH208
+                os.unlink(f"{folder}/{name}")  # noqa: PTH108
+            os.rmdir(folder)  # noqa: PTH106
+        except OSError:
+            with suppress(OSError), tempfile.TemporaryDirectory(prefix="batchmap-") as thorough:
+                Path(folder).replace(thorough)
 
 
 def _raise(error: Exception) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import random
 import sqlite3
+import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +15,6 @@ from sqlalchemy import Table, func, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 from sqlalchemy.sql.expression import ColumnElement
-from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
 from batchmap.errors import BatchmapError, ConfigError, Unavailable
 from batchmap.ledger.db import versions
@@ -34,7 +35,7 @@ Operation = Callable[Concatenate[Connection, Arguments], Result]
 _UTF8_DATABASE = "createdb --encoding=UTF8 --locale=C --template=template0 NAME"
 _UNTRANSLATABLE_CHARACTER = "22P05"
 _TRIES = 5
-_BACK_OFF = wait_random_exponential(multiplier=0.25, min=0.1, max=8)
+_LONGEST_PAUSE = 8
 
 
 class NotFound(ConfigError):
@@ -62,6 +63,8 @@ class Database:
         self._url = parse_url(url, setting)
         self._setting = setting
         self._engine = open_engine(self._url)
+        # Where a SQLite ledger is.
+        self.file = Path(str(self._url.database)) if self._engine.dialect.name == "sqlite" else None
         self._location = str(self.file or without_secrets(self._url))
         self._engine.update_execution_options(database=weakref.proxy(self))
         self._writer = self._engine.execution_options(writes=True)
@@ -78,11 +81,6 @@ class Database:
     def disconnect(self) -> None:
         """Give up the connection, as before a wait. The next call opens another."""
         self._engine.dispose()
-
-    @property
-    def file(self) -> Path | None:
-        """Where a SQLite ledger is."""
-        return Path(str(self._url.database)) if self._engine.dialect.name == "sqlite" else None
 
     @property
     def id(self) -> str:
@@ -184,23 +182,24 @@ class Database:
 
     def _persistently(self, work: Callable[[], Result]) -> Result:
         """Ride out a restart or a full server. Every transaction here is safe to repeat."""
-        try:
-            return Retrying(stop=self._gives_up, wait=_BACK_OFF, retry=_MAY_PASS, reraise=True)(work)
-        except (DBAPIError, sqlite3.Error) as error:
-            raise self._explain(error) from None
+        tries = 0
+        while True:
+            try:
+                return work()
+            except (DBAPIError, sqlite3.Error) as error:
+                tries += 1
+                if not _may_pass(error) or (tries % _TRIES == 0 and not self._waits_for_room(error)):
+                    raise self._explain(error) from None
+            time.sleep(random.uniform(0.1, min(2 ** min(tries, 10) / 8, _LONGEST_PAUSE)))
 
-    def _gives_up(self, tries: RetryCallState) -> bool:
+    def _waits_for_room(self, error: Exception) -> bool:
         """A run waits for as long as the server is full, since the tasks that fill it may work for hours.
 
         A person who inspects does not. Nor does one of those tasks, or they could all wait for each other.
         """
-        error = tries.outcome and tries.outcome.exception()
-        if tries.attempt_number % _TRIES or error is None:
-            return False
-        if not self._create or holds_a_connection() or not was_full(self._engine, error):
-            return True
-        log.warning("The database at %s has no free connection. Waiting for one.", self._location)
-        return False
+        if waits := self._create and not holds_a_connection() and was_full(self._engine, error):
+            log.warning("The database at %s has no free connection. Waiting for one.", self._location)
+        return waits
 
     def _explain(self, error: Exception) -> BatchmapError:
         said = str(getattr(error, "orig", error)).strip().partition("\n")[0]
@@ -220,9 +219,6 @@ class Database:
 def _may_pass(error: BaseException) -> bool:
     lost_connection = isinstance(error, DBAPIError) and error.connection_invalidated
     return lost_connection or isinstance(error, OperationalError | InterfaceError | sqlite3.OperationalError)
-
-
-_MAY_PASS = retry_if_exception(_may_pass)
 
 
 def public_id(conn: Connection, batch: int) -> str:

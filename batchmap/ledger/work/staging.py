@@ -6,6 +6,7 @@ import copy
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, Self
 
@@ -59,8 +60,8 @@ class LedgerStaging:
         try:
             if self._database.file:
                 statement = _WRITE.format("?1", "?2", "?3", action=action, **_ON_SQLITE)
-                self._run(
-                    folder, lambda conn: conn.exec_driver_sql(statement, (token, name, data)), writes=True
+                self._patiently(
+                    self._database._persistently, partial(self._on_sqlite, statement, token, name, data)
                 )
             else:  # A message of several statements takes no parameters.
                 literals = (_literal(token), _literal(name), f"decode('{data.hex()}', 'hex')")
@@ -111,19 +112,27 @@ class LedgerStaging:
     def is_locked(self, token: str) -> bool:
         return self._database._persistently(self._new_lock(token).is_held)
 
+    def _on_sqlite(self, statement: str, *values: object) -> None:
+        """As its own transaction and straight to the driver, which takes a third of the time."""
+        with closing(self._database._engine.raw_connection()) as connection:
+            connection.cursor().execute(statement, values)
+
     def _new_lock(self, token: str) -> FileLock | TransactionLock:
         file = self._database.file
         return FileLock(file, token) if file else TransactionLock(self._database._engine, token)
 
     def _run(self, folder: str, work: Callable[[Connection], Any] | str, *, writes: bool = False) -> Any:
         """Whoever holds the folder's lock has a connection already, and must not wait for another."""
+        if isinstance(lock := self._locks.get(_token(folder)), TransactionLock):
+            return self._patiently(self._database._persistently, partial(lock.run, work))
+        return self._patiently(self._database._transact, partial(_perform, work), writes)
+
+    def _patiently(self, request: Callable[..., Any], *arguments: object) -> Any:
         give_up_at = time.monotonic() + self._patience
         while True:
             try:
                 with self._one_connection:
-                    if isinstance(lock := self._locks.get(_token(folder)), TransactionLock):
-                        return self._database._persistently(partial(lock.run, work))
-                    return self._database._transact(partial(_perform, work), writes)
+                    return request(*arguments)
             except Unavailable:
                 if time.monotonic() >= give_up_at:
                     raise
