@@ -6,61 +6,60 @@ the counts decide here: a cause comes again and again, and a value is new nearly
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from itertools import islice
 
-from batchmap.text.error_kinds import FRAME, digest, frame_of, parsed
+from batchmap.text.error_kinds import FRAME, digest, parsed
 
-# An error and its item's key, for each of these signatures.
-Examples = Callable[[list[str]], Mapping[str, tuple[str | None, str]]]
-# No program is taken to have more causes that read alike but for one place.
-_MOST_CAUSES = 20
-# A bare word is a value only once this many others have stood in its place.
-_FEWEST_WORDS = 5
+# The most causes that are taken to read alike but for one place. Quotes around a single word suggest a value.
+_MOST_CAUSES, _MOST_QUOTED_CAUSES = 20, 4
+# How many different words, or details, must stand in one place before they are taken for values.
+_FEWEST_WORDS, _FEWEST_DETAILS = 5, 3
 # Words are compared among this many frames, which bounds the time. The rarest of the rest stay apart.
 _MOST_FRAMES = 300
 
 
-def joined(files: Mapping[str, int], examples: Examples) -> dict[str, list[str]]:
-    """Each group's id and its signatures, given how many files have each signature, the commonest first.
+def joined(
+    files: Mapping[str, int], examples: Callable[[list[str]], Mapping[str, tuple[str | None, str]]]
+) -> dict[str, str]:
+    """The id of each signature's group, given how many files have each, the commonest first.
 
-    A signature that stays alone is its group's id. Any other id names a template and what was kept out of it,
-    so it never comes to mean files that were once shown apart from it.
+    `examples` gives an error and its item's key for signatures. One that stays alone is left out: it is its own id.
     """
     frames: dict[str, Counter[str]] = defaultdict(Counter)
     for signature, number in files.items():
         frames[signature[FRAME]][signature] = number
-    first = {next(iter(its)): frame for frame, its in islice(frames.items(), _MOST_FRAMES)}
     templates: dict[str, list[str]] = defaultdict(list)
-    for signature, example in examples(list(first)).items():
-        for template in _templates(*example):
-            templates[template].append(first[signature])
-    groups = {}
+    most_causes = {}
+    for signature, example in examples([min(its) for its in islice(frames.values(), _MOST_FRAMES)]).items():
+        frame, _, lines = parsed(*example)
+        if all(re.fullmatch(r"\W.*\W", each) for x in lines if x.frame for each in x.details.split()):
+            most_causes[signature[FRAME]] = _MOST_QUOTED_CAUSES
+        # In a line of one or two words, such as an error's class and its message, each is part of the cause.
+        sentences = (words for line in lines if len(words := set(line.frame.split()) - {"#"}) > 2)
+        for word in set[str]().union(*sentences):
+            template = "\n".join(sorted(frame.replace(f" {word} ", " * ").split("\n")))
+            templates[template].append(signature[FRAME])
+    ids: dict[str, str] = {}
     for template in sorted(templates, key=lambda each: (-len(templates[each]), each)):
-        fits = Counter({frame: frames[frame].total() for frame in templates[template] if frame in frames})
-        id_, alike = _values_among(template, fits)
-        if len(alike) >= _FEWEST_WORDS:
-            groups[id_] = [signature for frame in alike for signature in frames.pop(frame)]
+        fits = {frame: frames[frame].total() for frame in templates[template] if frame in frames}
+        for frame, id_ in _values_among(fits, template, _FEWEST_WORDS, _MOST_CAUSES).items():
+            ids |= dict.fromkeys(frames.pop(frame), id_)
     for frame, its in frames.items():
-        id_, alike = _values_among(frame, its) if len(its) > 1 else ("", [])
-        groups |= {id_: alike} if len(alike) > 1 else {}
-    taken = {signature for its in groups.values() for signature in its}
-    return groups | {signature: [signature] for signature in files if signature not in taken}
+        ids |= _values_among(its, frame, _FEWEST_DETAILS, most_causes.get(frame, _MOST_CAUSES))
+    return ids
 
 
-def _values_among(template: str, files: Counter[str]) -> tuple[str, list[str]]:
-    """Of the variants of a template, those that differ only by a value, and the id that they share."""
-    total = files.total()
-    all_are_causes = len(files) <= min(total / 2, _MOST_CAUSES)
-    causes = {each for each, n in files.items() if all_are_causes or n >= max(3, total / _MOST_CAUSES * 2)}
-    return f"g{digest(template, *sorted(causes))[:13]}", [each for each in files if each not in causes]
-
-
-def _templates(error: str | None, key: str) -> set[str]:
-    """The error's frame, with each of its words in turn taken for a value."""
-    ending, lines = parsed(error, key)
-    frame = f" {frame_of(lines)} "
-    # A line's first word names the speaker or the error's class, and a word alone has no template around it.
-    words = {word for line in lines for word in line.frame.split()[2:]} - {"#"}
-    return {ending + frame.replace(f" {word} ", " * ") for word in words}
+def _values_among(files: Mapping[str, int], template: str, fewest: int, most_causes: int) -> dict[str, str]:
+    """Those variants of a template that differ only by a value, each with the id that they share."""
+    total = sum(files.values())
+    is_each_a_cause = len(files) <= min(total / 2, most_causes)
+    values = {
+        each for each, n in files.items() if not is_each_a_cause and n < max(3, 2 * total / most_causes)
+    }
+    if len(values) < fewest:
+        return {}
+    # The id also names what was kept out, so it never comes to mean files that were once shown apart from it.
+    return dict.fromkeys(values, f"g{digest([template, *files.keys() - values])[:13]}")

@@ -1,7 +1,8 @@
 """What one error shows of its kind, by the shape of its text, in any language.
 
-Values are surely not the cause: the file's name, paths, numbers, banners and echoed input. Details may or may not be:
-quotations, codes and short indented blocks. The rest is the frame. `error_groups` decides what the details mean.
+An error has three kinds of part. *Values* are not the cause: the file's name, paths, numbers, banners and echoed
+input. *Details* may be: quotations, codes, other files' names and indented blocks. The rest is its *frame*, with
+whatever a field's name marks as a code or a message. `error_groups` decides what the details are.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -19,38 +20,44 @@ from batchmap.text import spellings
 # errors that each quote another value are quick to count.
 GROUP_ID = re.compile(r"g[0-9a-f]{13}")
 FRAME = slice(11)
-_LONGEST_GIST = 300
-_LINES_IN_A_GIST = 3
-# The number of SIGABRT.
-_ABORT = "6"
+_LONGEST_GIST = 400
 
-_ENDING = re.compile(r"(\S+ (?:exited with code \d+|was killed by signal (?P<signal>\d+)))(?:: |\.$)")
-_NOISE = re.compile(
-    r"""\A….*\n                              # a line whose start was cut off
-    | \x1b\[[0-9;?]*[A-Za-z]                 # a colour
-    | ^.*\r(?=[^\n])                         # progress that was written over
-    | ^.*(?:©|\([cC]\)\ \d{4}).*\n           # a banner
-    | (?<=\n).*\n[ \t]*[-.~]*\^[~^]*[ \t]*$  # input, echoed above a caret
-    | (?<=\n)[ \t]*\d+\ \|.*                 # or beside its line's number
-    | \[[^][\n]*\ @\ (?:0x)?[0-9a-f]+\]\ ?   # the part that speaks, as in "[mp3 @ 0x55d0]"
-    """,
-    re.MULTILINE | re.VERBOSE,
+# A signal stops a program in the middle of whatever it was saying. Only its own abort, 6, has a cause there.
+_ENDING = re.compile(
+    r"(\S+ was killed by signal (?!6\b)\d+)[:.].*|(\S+ (?:exited with code \d+|was killed by signal 6))(?:: |\.$)|",
+    re.DOTALL,
 )
-# An indented block that the program went on from. A long one is a stack or a description of the input, and a short
-# one under a heading may be.
-_LONG_BLOCK = re.compile(r"^(?:[ \t]+(?![-*\s]).*\n){4,}(?=\S)", re.MULTILINE)
-_SHORT_BLOCK = re.compile(r"(?<=:\n)((?:[ \t]+(?![-*\s]).*\n){2,3})(?=\S)")
+# Each is taken out in turn.
+_NOISE = [
+    re.compile(each, re.MULTILINE)
+    for each in (
+        r"\x1b\[[0-9;?]*[A-Za-z]|\r(?=\n)",  # Colours.
+        r"(?<=[\n\r])(?=[^\n\r]*\d)[^\n\r]*\r",  # Progress that was written over.
+        r"\[[^][\n]* @ (?:0x)?[0-9a-f]+\] ?",  # The part that speaks, as in "[mp3 @ 0x55d0]".
+        # A banner, or a line whose start was cut off, and its indented lines.
+        r"(?:\A…(?=.*\n(?s:.{200}))|^.*(?:©|\([cC]\) \d{4})).*\n(?:(?:[ \t].*\n)+(?=\S))?",
+        # Echoed input: above a caret, beside its line's number, or below its place.
+        r"(?<=\n)(?:.*\n[ \t]*[-.~]*\^[-~^]*(?= |$)|[ \t]*\d+ \|.*)|^\S+:\d+\n.*\n *$",
+        r"^[ \t]*\n",  # Empty lines.
+        # A long outline under a heading, which the program went on from, describes its input or its stack.
+        r"(?<=:\n)(?=(?:[ \t].*\n){4})([ \t]+)[^-*\s].*\n\1[ \t].*\n(?:[ \t].*\n)*(?=\S)",
+    )
+]
+# Other indented lines may be such a description too: several under a heading, or the stack of Java or JavaScript.
+_BLOCK = re.compile(r"^\S.*:\n((?:[ \t]+[^-*\s].*\n){2,})(?=\S)|^([ \t]+at .*)", re.MULTILINE)
 _TOKEN = re.compile(
-    r"""(?P<frame>(?i:code|status|errno|signal|http(?:/[\d.]+)?|http\ ?error)["']?[ :=]{1,3}-?\d{1,5}\b
-        | (?:(?i:message|msg|reason|error|code)["']?[:=]\ ?(?=")|(?<=")error":\ ?|(?<=Error)\()["'])
+    r"""(?P<frame>(?i:[a-z]{0,12}(?:code|status)|errno|signal|rc|(?:http)?error(?=\ \d)|http(?:error|/[\d.]+)?)
+            ["']?[ :=]{1,3}-?\d{1,5}\b
+        | (?:["']?\b(?i:message|msg|reason|code)["']?[:=]\ ?|["']error["']:\ ?|\berror=|\b(?!Key)\w{0,40}Error\()["'])
     | (?P<value>(?:\b\w+://|(?<![\w/])[.~]*/)[^\s"'`,;)\]]*[\w/\0]
-        | (?<![\w.+\0-])[\w.+\0-]+(?:(?:/[\w.+\0-]+){2,}|@[\w.-]+|\.[a-z][a-z\d]{0,3}\b(?![.(]\w))
+        | (?<![\w.+\0-])[\w.+\0-]+(?:(?:/[\w.+\0-]+){2,}|@[\w.-]+)
         | \b(?:[A-Z][a-z]{2},?\ +){1,2}\d\d?\b(?:\ [A-Z][a-z]{2}\ \d{4})?(?=\ \d\d:\d\d)
-        | \0 | \bN/A\b)
+        | \0(?a:[\w.]*) | \bN/A\b | \b\w{0,20}value=.{0,400}?(?=,\ \w+=))
     | (?P<quoted>(?<![A-Za-z\d])b?(?:"(?:\\.|[^"\\]){0,400}"|[`'](?:\\.|[^\\]){0,400}?[`'](?![A-Za-z\d/\0]))
         | [\u2018“„«»「][^\u2018\u2019“”«»」]{0,400}[\u2019“”«»」])
-    | (?P<code>(?<![\w.:-])[45]\d\d\b(?![.:]\d)|\b(?![a-f\d]+\b)[A-Za-z]{1,5}-?\d{1,5}\b)
-    | (?P<number>(?![A-Za-z\d]*(?:Error|Exception))[A-Za-z]*\d[A-Za-z\d_]*(?:-[A-Za-z\d]+)*(?:\ ?[kKMGT]i?B\b)?)
+    | (?P<code>(?<![\w.:-])[45]\d\d\b(?![.:]\d)|\b(?![a-f\d]+\b)[A-Za-z]{1,5}-?\d{1,5}\b
+        | (?<![\w.+-])[\w.+-]+\.[a-z][a-z\d]{0,3}\b(?![.(]\w))
+    | (?P<number>(?![A-Za-z\d]*(?:Error|Exception))[A-Za-z]*\d(?a:\w*(?:-\w+)*)(?:\ ?[kKMGT]i?B\b)?)
     | [A-Za-z_][A-Za-z\d_']*(?<!') | [^\W\dA-Za-z_]+
     """,
     re.VERBOSE,
@@ -66,9 +73,8 @@ class Line(NamedTuple):
 
 def group_of(error: str | None, key: str = "") -> str:
     """The error's signature, which the ledger stores. `key` is the item that the error is about."""
-    ending, lines = parsed(error, key)
-    details = sorted({line.details for line in lines} - {""})
-    return f"g{digest(ending, frame_of(lines))[:10]}{int(digest(*details), 16) % 1000:03}"
+    frame, _, lines = parsed(error, key)
+    return f"g{digest([frame])[:10]}{int(digest({line.details for line in lines} - {''}), 16) % 1000:03}"
 
 
 def gist_of(error: str | None, key: str = "") -> str:
@@ -79,72 +85,64 @@ def gist_of(error: str | None, key: str = "") -> str:
 def gists_of(errors: Sequence[tuple[str | None, str]]) -> list[str]:
     """For each error and its key, one line of what the fewest of the others say too."""
     read = [parsed(*each) for each in errors]
-    frames = Counter(frame for _, lines in read for frame in {line.frame for line in lines})
-    wholes = Counter(whole for _, lines in read for whole in {line[1:] for line in lines})
+    saying = Counter(words for _, _, lines in read for words in {line.frame for line in lines})
+    twins = Counter((frame, its) for frame, _, lines in read for its in {None, *(x[1:] for x in lines)})
     gists = []
-    for ending, lines in read:
-        said = list({line[1:]: line for line in lines}.values())
-        # A heading says less than what follows it, and an indented line less than the line that it explains.
-        ranks = {
-            line: (wholes[line[1:]] if frames[line.frame] == len(read) else 1, frames[line.frame])
-            for line in said
-        }
-        best = [line for line in said if ranks[line] == min(ranks.values())]
-        best = [line for line in best if line.frame and not line.text.endswith(":")] or best
-        best = best if len(best) <= _LINES_IN_A_GIST else [best[0], *best[1 - _LINES_IN_A_GIST :]]
-        words = " … ".join(_shortened(line.text, _LONGEST_GIST // len(best)) for line in best)
+    for frame, ending, lines in read:
+        # A heading says less than what follows it.
+        ranks = {x: (x.frame in ("", "#"), saying[x.frame], x.text.endswith(":")) for x in lines}
+        rarest = list({x.frame: x for x in lines if ranks[x] == min(ranks.values())}.values())
+        # Errors with one frame differ in their details.
+        own = [x for x in lines if twins[frame, x[1:]] < twins[frame, None]]
+        outer = [x for x in rarest if not x.text[0].isspace()]
+        chosen = {*list(dict.fromkeys([*outer[:1], *outer[-3:], *rarest[:3]]))[:4], *own[:1]}
+        said = dict.fromkeys(" ".join(x.text.split()) for x in lines if x in chosen)
+        half = _LONGEST_GIST // 2 // max(len(said), 1)
+        words = " … ".join(x if len(x) <= 2 * half else f"{x[:half]}…{x[-half:]}" for x in said)
         gists.append(
-            f"{ending}: {words}" if ending and words else words or f"{ending or 'No error was recorded'}."
+            ": ".join(filter(None, [ending, words])) if words else f"{ending or 'No error was recorded'}."
         )
     return gists
 
 
-def parsed(error: str | None, key: str) -> tuple[str, list[Line]]:
-    """How the program ended, and each line that may tell why."""
-    text = (error or "").replace("\r\n", "\n")
-    if ending := _ENDING.match(text):
-        # A signal stops a program in the middle of whatever it was saying. Only its own abort has a cause there.
-        text = text[ending.end() :] if ending["signal"] in (None, _ABORT) else ""
-    text = re.sub(r"\n\s*\n", "\n", _NOISE.sub("", text)).strip("\n")
-    names, parts = _names_of(key), _SHORT_BLOCK.split(_LONG_BLOCK.sub("", text))
-    lines = [_line(line, names, at % 2 == 1) for at, part in enumerate(parts) for line in part.splitlines()]
-    return ending[1] if ending else "", [line for line in lines if any(map(str.isalnum, line.text))]
+def parsed(error: str | None, key: str) -> tuple[str, str, list[Line]]:
+    """The error's frame, how its program ended, and each line that may tell why."""
+    _, killed, exited, text = _ENDING.split(error or "", maxsplit=1)
+    for noise in _NOISE:
+        text = noise.sub("", text)
+    names, ending = _names_of(key), killed or exited or ""
+    blocks = {line for block in _BLOCK.findall(text) for line in "".join(block).splitlines()}
+    lines = [_line(each, names, each in blocks) for each in text.splitlines() if any(map(str.isalnum, each))]
+    # Neither the order of lines counts, nor how often one comes.
+    return " \n ".join([ending, *sorted({line.frame for line in lines} - {"", "#"}), ""]), ending, lines
 
 
-def frame_of(lines: Sequence[Line]) -> str:
-    """Neither the order of lines counts, nor how often one comes."""
-    return " \n ".join(sorted({line.frame for line in lines} - {"", "#"}))
-
-
-def digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
+def digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(sorted(parts)).encode(errors="replace")).hexdigest()
 
 
 def _line(text: str, names: list[str], is_detail: bool) -> Line:
     bare = text
     for name in names:
         bare = bare.replace(name, "\0")
-    frame, details = [""], []
-    for token in _TOKEN.finditer(bare):
-        # "1 row" and "2 rows" are alike.
-        word = "#" if token.lastgroup not in (None, "frame") else token[0].removesuffix("s") or "s"
-        frame += [word] * (word != "#" or frame[-1] != "#")
-        if token.lastgroup == "code" or (token.lastgroup == "quoted" and not re.search("[\0/]", token[0])):
-            details.append(token[0])
-    words = " ".join(frame[1:])
+    tokens = [(found.lastgroup, found[0]) for found in _TOKEN.finditer(bare)]
+    # "1 row" and "2 rows" are alike.
+    words = " ".join(word.removesuffix("s") if kind in (None, "frame") else "#" for kind, word in tokens)
+    words = re.sub(r"#[ #]*#", "#", " ".join(words.split()))
+    # A quoted path or number is still a value.
+    details = (
+        word
+        for kind, word in tokens
+        if kind in ("code", "quoted") and not re.search(r"[\0/]|^\W[\d.-]+\W$", word)
+    )
     return Line(text, "", words) if is_detail else Line(text, words, " ".join(details))
 
 
 def _names_of(key: str) -> list[str]:
     """The ways in which a program may name the item, the longest first."""
     *folders, name = key.rstrip("/").split("/")
-    # A plain word or number may be the program's own: map.mp4 must not change "Stream map", nor 404.html a status.
     parts = [name.rpartition(".")[0], name.partition(".")[0], *(each for each in folders if " " in each)]
-    names = [key, name, quote(name, errors="replace"), *parts]
-    own = {form for each in names if not re.fullmatch(r"[A-Za-z]*|\d*|\W*", each) for form in spellings(each)}
+    names = (form for each in (key, name, quote(name, errors="replace"), *parts) for form in spellings(each))
+    # A plain word or number may be the program's own: map.mp4 must not change "Stream map", nor 404.html a status.
+    own = {each for each in names if not re.fullmatch(r"[^\W\d_]*|\d*|\W*", each)}
     return sorted(own, key=lambda each: (-len(each), each))
-
-
-def _shortened(line: str, room: int) -> str:
-    line = " ".join(line.split())
-    return line if len(line) <= room else f"{line[: room // 2]}…{line[-room // 2 :]}"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
-from itertools import islice
 
 from sqlalchemy import Text, func, literal, select
 from sqlalchemy.engine import Connection
@@ -26,35 +25,34 @@ def failures(conn: Connection, name: str, *, limit: int | None = 50) -> list[Fai
     """The largest group comes first."""
     pipeline = known_pipeline(conn, name)
     groups = _groups(conn, pipeline, limit and max(limit, _MOST_JOINED))
-    files = {id_: sum(row.files for row in rows) for id_, rows in groups.items()}
-    largest = sorted(groups, key=lambda id_: (-files[id_], id_))[:limit]
-    latest = {id_: max(groups[id_], key=lambda row: row.last_at) for id_ in largest}
+    files = Counter({id_: sum(row.files for row in rows) for id_, rows in groups.items()})
+    latest = {id_: max(groups[id_], key=lambda row: row.last_at) for id_, _ in files.most_common(limit)}
     examples = _examples(conn, pipeline, [row.signature for row in latest.values()])
     # A group's files may have left it since they were counted.
     shown = {id_: examples[row.signature] for id_, row in latest.items() if row.signature in examples}
-    gists = gists_of(list(shown.values()))
-    readings = [group_of(gist, key) for gist, (_, key) in zip(gists, shown.values(), strict=True)]
-    alike = Counter(readings) + Counter(gists)
+    gists = dict(zip(shown, gists_of(list(shown.values())), strict=True))
+    # Two gists read alike if they differ only in their values.
+    readings = {id_: group_of(gist, shown[id_][1]) for id_, gist in gists.items()}
+    alike = Counter([*readings.values(), *gists.values()])
     return [
         FailureGroup(
             id=id_,
             files=files[id_],
             failed=(failed := sum(row.failed for row in groups[id_])),
             retrying=files[id_] - failed,
-            gist=gist if alike[gist] == alike[reading] == 1 else f"{gist} ({id_})",
+            gist=gists[id_] + ("" if alike[gists[id_]] == alike[readings[id_]] == 1 else f" ({id_})"),
             error=error or "",
             example_key=key,
             last_at=latest[id_].last_at,
         )
-        for (id_, (error, key)), gist, reading in zip(shown.items(), gists, readings, strict=True)
+        for id_, (error, key) in shown.items()
     ]
 
 
 def signatures_in(conn: Connection, pipeline: Row, group: str) -> list[str]:
     """What a group's id selects. A signature always selects its own files, and an outdated id none."""
-    if _examples(conn, pipeline, [group]):
-        return [group]
-    return [row.signature for row in _groups(conn, pipeline).get(group, ())]
+    own = list(_examples(conn, pipeline, [group]))
+    return own or [row.signature for row in _groups(conn, pipeline).get(group, ())]
 
 
 def group_with(conn: Connection, pipeline: Row, signature: str) -> str:
@@ -68,15 +66,16 @@ def _groups(conn: Connection, pipeline: Row, limit: int | None = _MOST_JOINED) -
     failed = func.count().filter(items.c.state == inline(State.FAILED)).label("failed")
     query = select(signature, files, failed, func.max(items.c.updated_at).label("last_at"))
     query = query.where(items.c.pipeline_id == pipeline.id, signature.is_not(None)).group_by(signature)
-    rows = {row[0]: row for row in conn.execute(query.order_by(files.desc(), signature).limit(limit))}
-    commonest = {each: row.files for each, row in islice(rows.items(), _MOST_JOINED)}
-    groups = joined(commonest, partial(_examples, conn, pipeline))
-    groups |= {each: [each] for each in islice(rows, _MOST_JOINED, None)}
-    return {id_: [rows[each] for each in its] for id_, its in groups.items()}
+    rows = conn.execute(query.order_by(files.desc(), signature).limit(limit)).all()
+    ids = joined({row[0]: row[1] for row in rows[:_MOST_JOINED]}, partial(_examples, conn, pipeline))
+    groups = defaultdict(list)
+    for row in rows:
+        groups[ids.get(row[0], row[0])].append(row)
+    return groups
 
 
 def _examples(conn: Connection, pipeline: Row, signatures: list[str]) -> dict[str, tuple[str | None, str]]:
-    """A late error with each signature, and its key. The order is the index's."""
+    """A recent error with each signature, and its key. The order is the index's."""
     latest = select(items.c.failure_group, items.c.error, items.c.key).filter_by(pipeline_id=pipeline.id)
     latest = latest.order_by(items.c.state.desc(), items.c.updated_at.desc()).limit(1)
     asked = literal(packed(conn, signatures), Text)
