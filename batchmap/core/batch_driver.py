@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any
 
 from batchmap.core.binding import BoundPipeline
 from batchmap.core.driver import Driver, Wait
-from batchmap.core.execution import advance, request_cancel_if_due
+from batchmap.core.execution import advance, request_cancel_if_due, store_image
 from batchmap.core.reconciler import Reconciler
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.ledger.queries import reports
@@ -42,10 +43,19 @@ class BatchDriver(Driver[Tally]):
     _announced: Handle | None = None
     # The token of the execution whose work this driver did itself.
     _worked_on: str | None = None
+    _without_image: Execution | None = None
 
     def items(self) -> Sequence[Item]:
         with self.bound.ledger as ledger:
             return ledger.read(launches.items_in, self.bound.pipeline.name, self.batch_id)
+
+    def after_poll(self) -> None:
+        """Store the job's image as soon as it is known, so that its running files count for that release."""
+        if self._without_image and self.runner.images_seen:
+            # If the ledger is down, the job is not affected.
+            with self.bound.ledger as ledger, suppress(BatchmapError):
+                if store_image(ledger, self._without_image, self.runner):
+                    self._without_image = None
 
     def after_signal(self) -> None:
         if self.progress.token is None:
@@ -185,6 +195,7 @@ class BatchDriver(Driver[Tally]):
             case Phase.LAUNCHED if execution.handle and execution.sent_at and not runner.in_task:
                 ahead = now - execution.now.timestamp()  # Our clock may differ from the ledger's.
                 started = execution.sent_at.timestamp() + ahead
+                self._without_image = None if self.bound.pipeline.release else execution
                 position = self._position_among(runner.few_executions, execution)
                 return Wait(
                     _deadline_of(execution), started, dict(execution.runner), execution.handle.name, position

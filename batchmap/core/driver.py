@@ -101,6 +101,9 @@ class Driver(ABC, Generic[Result]):
     def watcher(self, wait: Wait) -> Watcher:
         return Watcher(wait, self._runner_for(wait.runner) if wait.runner else None)
 
+    def after_poll(self) -> None:
+        """The wait goes on. Only a wait in this process calls it."""
+
     def items(self) -> Sequence[Item]:
         return ()
 
@@ -147,6 +150,8 @@ def drive(
                 results[index] = result
                 continue
             watchers[index] = drivers[index].watcher(result)
+        else:
+            drivers[index].after_poll()
         heapq.heappush(due, (time.monotonic() + watchers[index].delay(), index))
     return [results[index] for index in range(len(drivers))]
 

@@ -71,6 +71,14 @@ def request_cancel_if_due(
     return ledger.read(launches.execution_of, execution.token)
 
 
+def store_image(ledger: Ledger, execution: Execution, runner: Runner) -> bool:
+    """Record the image that a poll has shown, if any. It is the release, unless the pipeline names one."""
+    if not (execution.handle and (image := runner.images_seen.pop(execution.handle.name, None))):
+        return False
+    ledger.write(launches.store_handle, execution, execution.handle._replace(image=image))
+    return True
+
+
 def clear_staging(ledger: Ledger, execution: Execution, runner: Runner) -> None:
     """Delete a settled execution's files. If that fails, a later reconciliation tries again."""
     try:
@@ -224,6 +232,7 @@ class _Moves:
         execution, handle = self.execution, self.execution.handle
         assert handle is not None
         ending = self.runner.poll(handle)
+        store_image(self.ledger, execution, self.runner)
         missing = ending is not None and ending.outcome is Outcome.UNKNOWN
         if missing != (execution.phase is Phase.MISSING):
             self.ledger.write(launches.mark_missing, execution, missing)
@@ -235,8 +244,6 @@ class _Moves:
             return
         if ending.outcome is Outcome.CANCELLED and not execution.cancel_reason and self.staging.task_failed():
             self.ledger.write(launches.request_cancel, execution, CancelReason.TASK_FAILED)
-        if ending.image:
-            self.ledger.write(launches.store_handle, execution, handle._replace(image=ending.image))
         mask = self.pipeline.masked if self.pipeline else str
         receipts = self.staging.read_receipts(execution.item_count, mask=mask)
         self.settle(ending_after(execution.cancel_reason, ending, receipts.owned), receipts)

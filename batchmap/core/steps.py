@@ -20,6 +20,7 @@ from batchmap.core.tidying import USUAL_SECONDS, Tidier
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.host import Consumers, HandOff, Host
 from batchmap.ledger import Ledger, NotFound
+from batchmap.ledger.queries.status import gauges
 from batchmap.ledger.work import claims, listings, tidying
 from batchmap.ledger.work.queue import Demand
 from batchmap.ledger.work.results import (
@@ -38,7 +39,6 @@ from batchmap.model import DEFAULT_ROUTE, Batch, Discovery, RetryPolicy, Run
 from batchmap.policy.definition import Capacity
 from batchmap.policy.packing import USABLE_SHARE
 from batchmap.records.rows import Finished
-from batchmap.records.status import Status
 from batchmap.report import Report
 from batchmap.sources.pubsub import Announcing
 from batchmap.sources.results import Results
@@ -230,10 +230,10 @@ class Steps(BoundPipeline):
             self._for_claim = self._resolve(names, variables.confirmed), variables
         return self._for_claim[0]
 
-    def status(self) -> Status | None:
+    def gauges(self) -> dict[str, int]:
         with self.ledger, suppress(NotFound):
-            return self.ledger.status(self.pipeline.name)
-        return None
+            return self.ledger.read(gauges, self.pipeline.name)
+        return {}
 
     def batches_of(self, run: Run, route: str) -> list[str]:
         with self.ledger:

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from batchmap.records.checks import Check
 
 _SECONDS_FOR_EACH_POSITION = 0.4
+# So many executions, which is what most runs have, are polled each second.
+_CLOSELY_WATCHED = 10
 _UNUSED_TOKEN = "0" * 24
 # How far the ledger's clock may run ahead of a service's.
 CLOCK_SKEW = timedelta(minutes=5)
@@ -228,6 +231,11 @@ class Runner(Invocation, ABC):
         bound.host = host
         return bound
 
+    @cached_property
+    def images_seen(self) -> dict[str, str]:
+        """By handle, from a service that tells a job's image only when it is polled."""
+        return {}
+
     @property
     def quota_scope(self) -> str | None:
         """Launches with the same scope share `launches_per_minute`."""
@@ -252,11 +260,12 @@ class Runner(Invocation, ABC):
 
         At 150 launches a minute, 1,000 live executions make about 2,100 reads a minute at the peak
         and 1,000 once they are four minutes old. Cloud Run allows 3,000. Up to `few_executions` have a `position`,
-        counted from 1, and are polled more often. They add under 600 while young, and 150 after seven minutes.
+        counted from 1, and are polled more often. They add about 850 while young, and 150 after 14 minutes.
         """
         usual = self.poll_interval.total_seconds()
         if position:
-            delay = max(position * _SECONDS_FOR_EACH_POSITION, min(age / 40, usual))
+            shortest = position * _SECONDS_FOR_EACH_POSITION
+            delay = max(min(shortest, 1) if position <= _CLOSELY_WATCHED else shortest, min(age / 80, usual))
         else:
             delay = max(usual, min(age / 4, self.longest_poll_interval))
         return delay * random.uniform(0.85, 1.15)

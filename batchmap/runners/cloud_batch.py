@@ -6,9 +6,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from batchmap.clouds import commands
 from batchmap.clouds.gcp import REQUEST_TIMEOUT, explained
@@ -173,13 +174,15 @@ class CloudBatch(GoogleRunner):
     def poll(self, handle: Handle) -> Ending | None:
         if (job := self._job(handle)) is None:
             return Ending(Outcome.UNKNOWN, "Cloud Batch no longer knows the job. It may have been deleted.")
+        at = next((cast(datetime, each.event_time) for each in reversed(job.status.status_events)), None)
         match job.status.state.name:
             case "SUCCEEDED":
-                return Ending(Outcome.SUCCEEDED)
+                return Ending(Outcome.SUCCEEDED, at=at)
             case "CANCELLED":
-                return Ending(Outcome.CANCELLED, "The job was cancelled.", started=_any_ran(self._tasks(job)))
+                started = _any_ran(self._tasks(job))
+                return Ending(Outcome.CANCELLED, "The job was cancelled.", started=started, at=at)
             case "FAILED":
-                return self._failure(job)
+                return replace(self._failure(job), at=at)
         return None
 
     def has_ended(self, handle: Handle) -> bool:

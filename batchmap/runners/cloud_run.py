@@ -168,11 +168,11 @@ class CloudRun(GoogleRunner):
     def poll(self, handle: Handle) -> Ending | None:
         from google.api_core.exceptions import NotFound
 
-        with self._explained("read an execution of", "roles/run.viewer"), suppress(NotFound):
-            execution = self._executions.get_execution(name=handle.name, timeout=REQUEST_TIMEOUT)
-            ending = self._ending(execution)
-            # The reply to a launch has only the image's tag. By now that has been resolved to a digest.
-            return ending and replace(ending, image=_image_of(execution))
+        if (execution := self._execution(handle)) is not None:
+            if not _is_over(execution):
+                return None
+            with self._explained("read an execution of", "roles/run.viewer"), suppress(NotFound):
+                return replace(self._ending(execution), at=cast(datetime | None, execution.completion_time))
         return Ending(Outcome.UNKNOWN, "Cloud Run no longer knows the execution. It may have been deleted.")
 
     def has_ended(self, handle: Handle) -> bool:
@@ -195,14 +195,16 @@ class CloudRun(GoogleRunner):
         from google.api_core.exceptions import NotFound
 
         with self._explained("read an execution of", "roles/run.viewer"), suppress(NotFound):
-            return self._executions.get_execution(name=handle.name, timeout=REQUEST_TIMEOUT)
+            execution = self._executions.get_execution(name=handle.name, timeout=REQUEST_TIMEOUT)
+            # At first it has only the image's tag, which may move.
+            if "@" in (image := _image_of(execution)) or _is_over(execution):
+                self.images_seen[handle.name] = image
+            return execution
         return None
 
-    def _ending(self, execution: run_v2.Execution) -> Ending | None:
+    def _ending(self, execution: run_v2.Execution) -> Ending:
         from google.cloud.run_v2 import Condition
 
-        if not _is_over(execution):
-            return None
         completed = _condition(execution, "Completed")
         # A cancelled execution can finish without an error, so the count must agree.
         all_succeeded = 0 < execution.task_count == execution.succeeded_count
@@ -260,10 +262,10 @@ class CloudRun(GoogleRunner):
         return self.client(TasksClient)
 
 
-def _image_of(execution: run_v2.Execution) -> str | None:
+def _image_of(execution: run_v2.Execution) -> str:
     """Of the container that was given the work. A runner rebuilt from the ledger does not know its name."""
     containers = execution.template.containers
-    return next((each.image for each in containers if TOKEN_VARIABLE in {v.name for v in each.env}), None)
+    return next((each.image for each in containers if TOKEN_VARIABLE in {v.name for v in each.env}), "")
 
 
 def _condition(execution: run_v2.Execution, kind: str) -> run_v2.Condition:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -197,9 +198,9 @@ class EMR(Runner):
             return Ending(Outcome.UNKNOWN, "EMR no longer knows the step.")
         if step["State"] in _LIVE_STEP:
             return None
-        if step["State"] == "COMPLETED":
-            return Ending(Outcome.SUCCEEDED)
-        return _failure(step, self._api.cluster_status(ids[0]))
+        is_done = step["State"] == "COMPLETED"
+        ending = Ending(Outcome.SUCCEEDED) if is_done else _failure(step, self._api.cluster_status(ids[0]))
+        return ending and replace(ending, at=step.get("Timeline", {}).get("EndDateTime"))
 
     def cancel(self, handle: Handle) -> bool:
         if ids := self._ids(handle):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -53,6 +53,7 @@ class InOperator(Runner):
         "In a DAG, expand it over the value of tasks.hand_out(pipeline)."
     )
     task: TaskRef | None = None
+    _returned_at: datetime | None = None
 
     def __init__(
         self,
@@ -119,11 +120,12 @@ class InOperator(Runner):
     def note_return(self, token: str) -> None:
         """Record that the operator returned. Airflow's state cannot tell that from a task marked as a success."""
         self.storage.write(f"{self.staging}/{token}/{_RETURNED}", b"{}")
+        self._returned_at = datetime.now(UTC)
 
     def poll(self, handle: Handle) -> Ending | None:
         assert self.task is not None
         if self._has_returned(handle):
-            return Ending(Outcome.SUCCEEDED)
+            return Ending(Outcome.SUCCEEDED, at=self._returned_at)
         ending = _ENDINGS.get(self.host.task_state(self.task) or "")
         return Ending(Outcome.SUCCEEDED) if ending and self._has_returned(handle) else ending
 

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from batchmap.core.steps import Steps
     from batchmap.host import Consumers
     from batchmap.limits import Limits
-    from batchmap.records.status import Status
 
 
 log = logging.getLogger(__name__)
@@ -161,8 +160,7 @@ def report(pipeline: Pipeline, **operator_arguments: Any) -> Task[..., Any]:
         finally:
             if not any(task.is_teardown for task in context["task"].downstream_list):  # As emr_cluster adds.
                 steps.end_run()
-        if status := steps.status():
-            _send_metrics(status)
+        _send_metrics(pipeline.name, steps.gauges())
         if not result.ok:
             raise compat.AirflowFailException(str(result))  # The ledger would say the same to a retry.
         log.info("%s", result)
@@ -263,16 +261,9 @@ def current_steps(pipeline: Pipeline, context: Any = None) -> tuple[Steps, Run]:
     return pipeline.steps(AirflowHost(context)), run_of(context, pipeline.source.pattern)
 
 
-def _send_metrics(status: Status) -> None:
-    gauges = {
-        "backlog_files": status.backlog_files,
-        "backlog_bytes": status.backlog_bytes,
-        "oldest_waiting_seconds": round(status.oldest_waiting_seconds or 0),
-        "failed_files": status.counts["failed"],
-        "running_jobs": status.running_jobs,
-    }
+def _send_metrics(pipeline: str, gauges: dict[str, int]) -> None:
     # The name carries the pipeline, because plain StatsD drops tags. Airflow takes only ASCII there.
-    name = status.name.encode("ascii", "backslashreplace").decode().replace("\\", "")
+    name = pipeline.encode("ascii", "backslashreplace").decode().replace("\\", "")
     for gauge, value in gauges.items():
         compat.Stats.gauge(f"batchmap.{name}.{gauge}", value)
 

@@ -141,7 +141,7 @@ def test_launches_beyond_the_pace_wait_for_the_next_minute(ledger_url):
             pass_time(ledger, timedelta(minutes=1))
 
 
-@pytest.mark.parametrize(("age", "expected"), [(0, [0.4, 0.8, 10]), (80, [2, 2, 20]), (3600, [10, 10, 60])])
+@pytest.mark.parametrize(("age", "expected"), [(0, [0.4, 0.8, 10]), (160, [2, 2, 40]), (3600, [10, 10, 60])])
 def test_only_a_few_executions_are_watched_closely(ledger_url, age, expected):
     runner = MemoryRunner()
     runner.few_executions = 2

@@ -1,6 +1,8 @@
 """The release that an attempt gets from its job's image."""
 
+import hashlib
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -8,6 +10,8 @@ import pytest
 from batchmap import Ledger
 from batchmap.core.driver import drive
 from batchmap.errors import ConfigError
+from batchmap.model import Run
+from batchmap.selection import Selection
 from tests.runners.harnesses import JOB
 from tests.support.world import wait_until
 
@@ -53,3 +57,37 @@ def test_a_new_image_is_a_new_release_and_a_given_one_beats_it(on_cloud_run):
 def test_a_bad_release_is_refused_at_once(on_local, release, problem):
     with pytest.raises(ConfigError, match=problem):
         on_local.pipeline(release=release)
+
+
+def left_running(harness):
+    """For the image of the only execution, which the ledger must know."""
+    tag = harness.service.executions[0].template.image
+    selection = Selection(release=hashlib.sha256(tag.encode()).hexdigest())
+    with Ledger(harness.ledger_url) as ledger:
+        return ledger.requeue("clips", selection, actor="me", dry_run=True).left_running
+
+
+def test_a_waiting_task_records_the_image_that_is_still_running(on_cloud_run):
+    def sleep(seconds):
+        if (polls := on_cloud_run.service.count("get_execution")) == 1:
+            wait_until(on_cloud_run.handled)
+        elif polls == 3:
+            counted.append(left_running(on_cloud_run))
+            on_cloud_run.release()
+        time.sleep(seconds)
+
+    counted = []
+    on_cloud_run.add("slow", "hang")
+    on_cloud_run.service.start_delay = 0.5
+    steps, run = on_cloud_run.pipeline().steps(), Run("first")
+    steps.discover(run)
+    assert steps.see_through(steps.claim(run), sleep) == []
+    assert counted == [1]
+
+
+def test_a_later_run_records_it_for_a_task_that_is_deferred(on_cloud_run):
+    on_cloud_run.add("slow", "hang")
+    on_cloud_run.start(pipeline := on_cloud_run.pipeline())
+    wait_until(on_cloud_run.handled)
+    pipeline.discover()
+    assert left_running(on_cloud_run) == 1

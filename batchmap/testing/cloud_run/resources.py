@@ -88,7 +88,7 @@ def execution_resource(execution: Execution) -> Json:
         "job": execution.job.short_name,
         "parallelism": execution.template.parallelism or execution.task_count,
         "taskCount": execution.task_count,
-        "template": _task_template(_resolved(execution.template)),
+        "template": _task_template(_resolved(execution.template) if started_at else execution.template),
         "reconciling": not execution.ended,
         "conditions": [_started_condition(execution), _completed_condition(execution)],
         "runningCount": sum(bool(task.started_at and not task.outcome) for task in tasks),
@@ -141,6 +141,7 @@ def operation_resource(name: str, execution: Execution) -> Json:
 
 
 def _resolved(template: Template) -> Template:
+    """When the service resolves the tag is not documented, so here it is as late as can be."""
     digest = hashlib.sha256(template.image.encode()).hexdigest()
     return replace(template, image=f"{template.image.rpartition(':')[0]}@sha256:{digest}")
 
