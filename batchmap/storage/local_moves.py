@@ -21,7 +21,7 @@ from pathlib import Path
 
 from batchmap.errors import ConfigError, Unavailable
 from batchmap.storage.moves import Chore
-from batchmap.storage.paths import explained, key_of, path_of, unless_not_there, version_of
+from batchmap.storage.paths import explained, is_taken, key_of, path_of, unless_not_there, version_of
 from batchmap.storage.place import Purpose
 
 # Listings pass over these names.
@@ -47,7 +47,7 @@ class LocalMover:
                 if not original.take():
                     return None
                 # If the hidden file shows in the target's folder too, both are one folder, mounted twice.
-                if os.path.lexists(draft.with_name(original.path.name)):
+                if is_taken(draft.with_name(original.path.name)):
                     raise ConfigError(
                         f"Cannot move {chore.key}: {key_of(str(draft.parent))} is the folder that it is in, "
                         "under another path. Mount another folder there, or change move_to=."
@@ -66,10 +66,10 @@ class LocalMover:
         with explained(f"delete {chore.key}"), _Original(chore) as original:
             if not original.is_there:
                 path = path_of(chore.key)
-                return chore.resumed and path.parent.is_dir() and not os.path.lexists(path)
-            if is_taken := original.take():
+                return chore.resumed and path.parent.is_dir() and not is_taken(path)
+            if is_hidden := original.take():
                 original.path.unlink()
-            return is_taken
+            return is_hidden
 
     def abandon(self, chore: Chore) -> str | None:
         with explained(f"put {chore.key} back"):
@@ -130,7 +130,7 @@ class _Original:
 
     def put_back(self) -> None:
         """If the name has been used again meanwhile, it goes beside that file."""
-        if os.path.lexists(self._hidden):
+        if is_taken(self._hidden):
             for place in map(Path, self._chore._replace(target=str(self._home)).places()):
                 if _give_name(self._hidden, place) or os.path.samestat(place.lstat(), self._hidden.lstat()):
                     return self._hidden.unlink(missing_ok=True)
@@ -218,7 +218,7 @@ def _is_copy(place: Path, file: Path) -> bool:
 def _earlier_copy(chore: Chore) -> str | None:
     if not chore.resumed:
         return None
-    taken = takewhile(os.path.lexists, chore.places())
+    taken = takewhile(is_taken, chore.places())
     copies = [place for place in taken if _version_at(Path(place)) == chore.version]
     _draft_of(chore).unlink(missing_ok=True)
     return key_of(copies[-1]) if copies else None
