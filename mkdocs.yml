@@ -50,4 +50,3 @@ nav:
       - guarantees.md
       - performance.md
       - api.md
-      - architecture.md

@@ -147,7 +147,7 @@ def test_every_page_that_the_code_names_exists():
 
 
 def test_every_module_on_the_architecture_page_exists():
-    paths = re.findall(r"`([\w/]+/(?:\w+\.\w+)?)`", (ROOT / "docs/architecture.md").read_text())
+    paths = re.findall(r"`([\w/]+/(?:\w+\.\w+)?)`", (ROOT / "ARCHITECTURE.md").read_text())
     places = (ROOT, ROOT / "batchmap", ROOT / "batchmap/ledger")
     assert paths
     assert [path for path in paths if not any((place / path).exists() for place in places)] == []
