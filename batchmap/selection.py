@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 from typing import Final
+from urllib.parse import quote
 
 from batchmap.errors import ConfigError
 from batchmap.model import State
@@ -20,7 +22,9 @@ LONGEST_RELEASE = 500
 SHOWN = 10
 # Not a state of its own: the pending and running items that have failed before.
 RETRYING: Final = "retrying"
-STATE_WORDS = (*State, RETRYING)
+# Nor is this: the pending items that wait for a companion.
+UNREADY: Final = "unready"
+STATE_WORDS = (*State, RETRYING, UNREADY)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Selection:
 
     Args:
         states: Any of these states. "retrying" means items that have failed and wait for, or are in, a retry.
+            "unready" means those that wait for a companion.
         match: A glob, as in `Files`. Unless it starts with `/` or a scheme it applies at any depth,
             and a folder covers its files.
         contains: Text in the key, with A to Z in either case.
@@ -125,7 +130,9 @@ class Selection:
             error=_given(error),
             release=_given(release),
             group=(group := _given(group)) and (group.strip("'\"`:. ").lower() or group),
-            keys=None if keys is None else tuple(dict.fromkeys(keys) if scopes is None else keys),
+            keys=None
+            if keys is None
+            else tuple(map(as_stored, dict.fromkeys(keys) if scopes is None else keys)),
             scopes=None if scopes is None else tuple(scopes),
             previewed_at=datetime.fromisoformat(previewed_at) if previewed_at else None,
             previewed_files=previewed_files,
@@ -143,12 +150,6 @@ class Selection:
         return [
             f"A file is failed only after its last attempt. Until then, select it by the state {RETRYING}."
         ]
-
-    def as_of(self, now: datetime) -> Selection:
-        """Leave out what changes after a preview, such as a running file that then finishes."""
-        if self.since and self.since >= now:
-            raise ConfigError("since is in the future, so no file matches. Give an earlier time.")
-        return replace(self, previewed_at=now)
 
     @property
     def _described_scopes(self) -> str | None:
@@ -178,6 +179,14 @@ class Selection:
 def is_glob(search: str) -> bool:
     """For a box that takes a glob or a part of a name. Names hold brackets more often than globs do."""
     return bool(re.search(r"\*|\{.*(,|\.\.).*\}|\?.*\.\w+\s*$", search))
+
+
+def as_stored(name: str) -> str:
+    """A name or path that is not UTF-8, as it stands in its file's key. Any other stays as it is."""
+    if re.search("[\udc80-\udcff]", name):
+        with suppress(UnicodeError):  # No name on a disk has the other surrogates.
+            return ("file://" if name.startswith("/") else "") + quote(name, errors="surrogateescape")
+    return name
 
 
 def check_text(text: str, what: str, longest: int | None = LONGEST_FILTER) -> None:

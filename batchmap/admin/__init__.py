@@ -15,7 +15,8 @@ NO_PIPELINES = "No pipeline has run with this ledger yet."
 PRIORITY_HELP = (
     "high goes before all other files, and low takes only spare jobs. It also moves waiting files."
 )
-UNDO_HELP = "Call a requeue off: the files that still wait go back to how they stood before it."
+UNDO_HELP = "Call it off: the files that still wait, or are still skipped, go back to how they stood before."
+PRUNE_BEFORE = "90d"
 GROUPS_SHOWN = 50
 
 

@@ -1,109 +1,104 @@
-"""Requeueing, skipping, importing and pausing, and the preview that comes before a change to many files."""
+"""Requeueing, skipping, importing, pruning and pausing."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import hashlib
+import json
+import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from datetime import UTC, tzinfo
-from functools import partial
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
 
 from batchmap.admin import Answer
 from batchmap.admin.key_lists import has_key
+from batchmap.errors import ConfigError
 from batchmap.ledger import Ledger
+from batchmap.ledger.changes import previews, requeueing
 from batchmap.ledger.queries import status
 from batchmap.ledger.queries.selecting import names_that_have_run, never_run
 from batchmap.model import check_name
-from batchmap.records.changes import Action, Change, Import, whole_key
-from batchmap.selection import Selection
+from batchmap.records.changes import Action, Change, whole_key
+from batchmap.text import count
+from batchmap.text.times import parse_moment, show_moment
 
-Result = TypeVar("Result", Change, Import)
+
+def action_of(command: Action, undo: bool) -> Action:
+    return ("unskip" if command == "skip" else "undo") if undo else command
 
 
 @dataclass
-class ChangeRequest(ABC, Generic[Result]):
+class RequeueOrSkip:
     ledger: Ledger
     name: str
-    actor: str
-    reason: str | None
+    request: requeueing.Request
+    # Any JSON that tells this person's preview from all others. Then only what that showed can be applied.
+    ticket: object = None
+    # What applies it, if that can be repeated after a newer preview, as a cleared task can.
+    sender: str | None = None
 
-    def carry_out(self, *, dry_run: bool, ask: Callable[[list[str]], None] | None = None) -> Answer:
-        """`ask` is shown the preview first, and raises to refuse it."""
-        if dry_run or ask:
-            preview = self.run(dry_run=True)
-            if dry_run or not (ask and preview.total):
-                return self._answer(preview)
-            ask(self._answer(preview).lines)
-        return self._answer(self.run(dry_run=False))
+    def run(self, dry_run: bool) -> Change:
+        ledger, name, request, call = self.ledger, self.name, self.request, secrets.token_hex(12)
+        if request.selection.since and request.selection.since > datetime.now(UTC):
+            raise ConfigError("since is in the future, so no file matches. Give an earlier time.")
+        if dry_run:
+            change, shown = ledger.read(previews.make, name, request)
+            if self.ticket:
+                ledger.write(previews.keep, name, self._preview, shown)
+            return change
+        if self.ticket:
+            return ledger.write(previews.apply, name, self._preview, request, self.sender, call)
+        return ledger.write(requeueing.carry_out, name, *request, call)
 
-    @abstractmethod
-    def run(self, *, dry_run: bool) -> Result: ...
+    def outcome(self) -> Change | None:
+        return self.ledger.read(previews.outcome, self.name, self._preview)
 
-    @abstractmethod
-    def _answer(self, result: Result) -> Answer: ...
-
-
-@dataclass
-class RequeueOrSkip(ChangeRequest[Change]):
-    action: Action
-    selection: Selection
-    zone: tzinfo = UTC
-    # For a requeue, as it was typed.
-    priority: str | None = None
-    # Applying the same id again changes nothing.
-    request_id: str | None = None
-    _previewed: Selection | None = field(default=None, init=False)
+    def answer(self, zone: tzinfo, dry_run: bool) -> Answer:
+        change, selection = self.run(dry_run), self.request.selection
+        lines = [f"Selected: {selection.describe(zone)}.", *change.lines()]
+        is_ok = bool(change.matched or change.moved_on or change.not_previewed)
+        if self.ticket and not dry_run:  # The preview has shown the rest.
+            lines = [change.headline, *change.remarks]
+        elif selection.keys and len(change.unknown_keys) == len(selection.keys):
+            lines.append("Give each file's key or its whole name. A CSV needs a column named key.")
+        facts = vars(change) | {"total": change.total, "matched": change.matched}
+        return Answer(lines if is_ok else lines + selection.hints_when_empty, facts, is_ok)
 
     @property
-    def selection_to_apply(self) -> Selection:
-        """After a preview it leaves out the files that change later, so no more is applied than was shown."""
-        return self._previewed or self.selection
-
-    def run(self, *, dry_run: bool) -> Change:
-        if dry_run:
-            self._previewed = self.selection.as_of(self.ledger.read(status.now))
-        requeue = partial(self.ledger.requeue, priority=self.priority, undo=self.action == "undo")
-        act = self.ledger.skip if self.action == "skip" else requeue
-        change = act(
-            self.name,
-            self.selection_to_apply,
-            actor=self.actor,
-            reason=self.reason,
-            dry_run=dry_run,
-            request_id=self.request_id,
-        )
-        if dry_run:
-            self._previewed = replace(self.selection_to_apply, previewed_files=change.total)
-        return change
-
-    def _answer(self, change: Change) -> Answer:
-        lines = [f"Selected: {self.selection.describe(self.zone)}.", *change.lines()]
-        if self._previewed and not change.dry_run:  # The preview has just shown the rest.
-            lines = [change.headline, *change.remarks]
-        elif self.selection.keys and len(change.unknown_keys) == len(self.selection.keys):
-            lines.append("Give each file's key or its whole name. A CSV needs a column named key.")
-        is_ok = bool(change.matched or change.moved_on or change.not_previewed)
-        if not is_ok:
-            lines += self.selection.hints_when_empty
-        return Answer(lines, vars(change) | {"total": change.total, "matched": change.matched}, is_ok)
+    def _preview(self) -> str:
+        asked = [self.ticket, self.request.action, self.request.priority]
+        return hashlib.sha256(json.dumps(asked).encode()).hexdigest()
 
 
-@dataclass
-class ImportDone(ChangeRequest[Import]):
-    prefix: str | None
-    keys: list[str] = field(default_factory=list)
+def is_imported(ledger: Ledger, name: str, prefix: str | None) -> Callable[[str], bool]:
+    """Whether the ledger has the key that a line of an import stands for."""
+    return lambda line: has_key(ledger, name, whole_key(line, prefix))
 
-    def is_known(self, line: str) -> bool:
-        return has_key(self.ledger, self.name, whole_key(line, self.prefix))
 
-    def run(self, *, dry_run: bool) -> Import:
-        return self.ledger.import_done(
-            self.name, self.keys, actor=self.actor, prefix=self.prefix, reason=self.reason, dry_run=dry_run
-        )
+def import_done(
+    ledger: Ledger,
+    name: str,
+    keys: list[str],
+    prefix: str | None,
+    actor: str,
+    reason: str | None,
+    dry_run: bool,
+) -> Answer:
+    result = ledger.import_done(name, keys, actor=actor, prefix=prefix, reason=reason, dry_run=dry_run)
+    return Answer(result.lines(), vars(result) | {"total": result.total})
 
-    def _answer(self, result: Import) -> Answer:
-        return Answer(result.lines(), vars(result) | {"total": result.total})
+
+def prune(ledger: Ledger, name: str, before: str, setting: str, zone: tzinfo, dry_run: bool) -> Answer:
+    """`before` is an age or a time, as it was typed for `setting`."""
+    moment = parse_moment(before, setting, ledger.read(status.now), zone)
+    pruned = ledger.prune(name, moment, dry_run=dry_run)
+    line = (
+        f"{'Would remove' if dry_run else 'Removed'} {count(pruned.events, 'event')}, "
+        f"{count(pruned.runs, 'run')}, {count(pruned.batches, 'batch', 'batches')} and "
+        f"{count(pruned.executions, 'execution')} of {name} from before {show_moment(moment, zone)}. "
+        "Runs of the last 7 days, and those with unfinished files, stay."
+    )
+    facts = {"pipeline": name, "before": moment, "dry_run": dry_run, "total": sum(vars(pruned).values())}
+    return Answer([line], facts | vars(pruned))
 
 
 class Pause:

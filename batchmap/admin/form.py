@@ -4,62 +4,62 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
-from batchmap.admin import FILTERS, GROUPS_SHOWN, NO_PIPELINES, Answer, changes, failure_groups
-from batchmap.admin.changes import ImportDone, RequeueOrSkip
+from batchmap.admin import FILTERS, GROUPS_SHOWN, NO_PIPELINES, PRUNE_BEFORE, Answer, changes, failure_groups
 from batchmap.admin.key_lists import KeyList, has_key, keys_in, read_keys
 from batchmap.clouds.aws import AwsAccess
 from batchmap.clouds.gcp import GoogleAccess
 from batchmap.errors import ConfigError
 from batchmap.host import Host
 from batchmap.ledger import Ledger
-from batchmap.ledger.changes import requeueing
+from batchmap.ledger.changes.previews import NoPreview
+from batchmap.ledger.changes.requeueing import Request
 from batchmap.ledger.db.rows import pipeline_names
-from batchmap.records.changes import Action
+from batchmap.model import Priority
 from batchmap.records.rows import short_release
 from batchmap.records.status import worst_first
 from batchmap.selection import Selection
 from batchmap.storage import is_key, is_local, parse, storage_for
 from batchmap.text.error_kinds import gist_of
-from batchmap.text.times import parse_zone, show_moment
+from batchmap.text.times import parse_zone
 
 _MOST_LISTED = 200
-# These are stored with a preview, because an age such as "1h" would mean a later time when it is applied.
-_PREVIEWED_TIMES = ("since", "until", "previewed_at")
+_UNNAMED = (
+    "Airflow does not know who you are, so fill in Your name. It tells your preview from a colleague's."
+)
 
 
 class Form:
-    def __init__(
-        self, fields: Mapping[str, Any], ledger: Ledger, host: Host, actor: str, request_id: str
-    ) -> None:
-        self._fields, self._ledger, self._host = fields, ledger, host
-        self._actor, self._request_id = actor, request_id
+    """`user` is empty if nobody knows who filled it in. `run` says which DAG run this is, in words."""
+
+    def __init__(self, fields: Mapping[str, Any], ledger: Ledger, host: Host, user: str, run: str) -> None:
+        self._fields, self._ledger, self._host, self._user, self._run = fields, ledger, host, user, run
+        self._actor = f"{user} ({run})" if user else run
         self._zone = parse_zone(fields["time_zone"] or "UTC")
         self._dry_run = fields["apply"] is not True
         # What a person should know about how the form was read.
         self._remarks: list[str] = []
 
     def answer(self) -> Answer:
-        changes = {"requeue": self._requeue_or_skip, "skip": self._requeue_or_skip, "import": self._import}
-        if self._fields.get("undo") and self._fields["action"] in ("skip", "import"):
-            raise ConfigError("Only a requeue can be undone. Turn Undo off, or choose the action requeue.")
-        questions = {"status": self._status, "failures": self._failures, "ls": self._ls, "why": self._why}
-        answer = (changes | questions | {"pause": self._pause, "resume": self._resume})[
-            self._fields["action"]
-        ]()
+        action = self._fields["action"]
+        if self._fields.get("undo") and action in ("import", "prune"):
+            raise ConfigError(
+                "Only a requeue or a skip can be undone. Turn Undo off, or choose one of those."
+            )
+        answer: Answer = getattr(self, f"_{action}")()
         lines = self._remarks + answer.lines
         if not answer.ok:
             raise ConfigError(" ".join(lines))
-        if self._dry_run and self._fields["action"] in changes and answer.facts["total"]:
-            lines.append("Nothing was changed. To do it, trigger again with Apply turned on.")
-        elif self._dry_run and self._fields["action"] in ("pause", "resume") and answer.facts["changed"]:
-            lines.append(
-                f"Apply was off, but {self._fields['action']} has no preview and takes effect at once."
-            )
+        if self._dry_run and action in ("requeue", "skip", "import", "prune") and answer.facts["total"]:
+            advice = "To do it, trigger again with Apply turned on."
+            if not self._user and action in ("requeue", "skip"):
+                advice = f"{_UNNAMED} Then preview again, and trigger with Apply turned on."
+            lines.append(f"Nothing was changed. {advice}")
+        elif self._dry_run and action in ("pause", "resume") and answer.facts["changed"]:
+            lines.append(f"Apply was off, but {action} has no preview and takes effect at once.")
         return Answer(lines, answer.facts)
 
     def _status(self) -> Answer:
@@ -98,72 +98,56 @@ class Form:
         lines = [line for story in stories for line in (*story.lines(self._zone), "")]
         return Answer(lines, [{"key": story.key, "verdict": story.verdict(self._zone)} for story in stories])
 
-    def _requeue_or_skip(self) -> Answer:
-        action: Action = "undo" if self._fields.get("undo") else self._fields["action"]
-        reason, selection = self._fields["reason"], self._selection
+    def _requeue(self) -> Answer:
+        command, selection = self._fields["action"], self._selection
         if selection.is_everything and self._fields["all"] is not True:
-            raise ConfigError(f"Give a filter, or turn on All files to {action} every file.")
-        selection = selection if self._dry_run else self._as_previewed(selection)
-        request = RequeueOrSkip(
-            self._ledger,
-            self._name,
-            self._actor,
-            reason,
-            action,
-            selection,
-            self._zone,
-            self._text("priority"),
-            self._request_id,
-        )
-        answer = request.carry_out(dry_run=self._dry_run)
-        if self._dry_run and answer.ok:
-            shown = request.selection_to_apply
-            times = {
-                name: (moment := getattr(shown, name)) and moment.isoformat() for name in _PREVIEWED_TIMES
-            }
-            self._ledger.write(
-                requeueing.keep, self._name, self._subject, times | {"files": shown.previewed_files}
-            )
+            raise ConfigError(f"Give a filter, or turn on All files to {command} every file.")
+        if not (self._user or self._dry_run):
+            raise ConfigError(f"Nothing was changed. {_UNNAMED} Then trigger with Apply off, to preview.")
+        action = changes.action_of(command, bool(self._fields.get("undo")))
+        priority = Priority.parse(self._text("priority"))
+        request = Request(action, selection, priority, self._actor, self._fields["reason"])
+        # The form is part of it, because a deleted run's id can be used again for another request.
+        sender = hashlib.sha256(json.dumps([self._run, self._fields], sort_keys=True).encode()).hexdigest()
+        change = changes.RequeueOrSkip(self._ledger, self._name, request, self._user and self._ticket, sender)
+        try:
+            answer = change.answer(self._zone, self._dry_run)
+        except NoPreview as error:
+            raise ConfigError(
+                f"{error} Trigger with Apply off, and then again with Apply on and the same filters and priority."
+            ) from None
         del answer.facts["unknown_keys"][_MOST_LISTED:]  # The result is stored in Airflow's database.
         return answer
 
-    def _as_previewed(self, selection: Selection) -> Selection:
-        kept: dict[str, Any] = self._ledger.write(
-            requeueing.take, self._name, self._subject, self._request_id
-        )
-        if not kept:
-            self._remarks.append(
-                "These filters have no recent preview, so this takes every file that matches now."
-            )
-            return selection
-        times: dict[str, Any] = {
-            name: kept[name] and datetime.fromisoformat(kept[name]) for name in _PREVIEWED_TIMES
-        }
-        self._remarks.append(f"This applies the preview of {show_moment(times['previewed_at'], self._zone)}.")
-        return replace(selection, previewed_files=kept["files"], **times)
+    _skip = _requeue
 
-    @cached_property
-    def _subject(self) -> str:
-        """A hash of the fields in which a preview and the form that applies it must agree. The reason is not one."""
+    @property
+    def _ticket(self) -> object:
+        """The fields in which a preview and the form that applies it must agree. The reason is not one."""
         asked = self._selection
-        typed = [self._text(name).lower() for name in ("action", "since", "until", "priority", "undo")]
+        typed = [self._text(name).lower() for name in ("who", "since", "until")]
         keys = sorted(zip(asked.keys or (), asked.scopes or repeat(""), strict=False))
         rest = replace(
             asked, states=tuple(sorted(asked.states)), since=None, until=None, keys=None, scopes=None
         )
-        return hashlib.sha256(json.dumps([typed, keys, rest.describe()]).encode()).hexdigest()
+        return [self._user.lower(), typed, keys, rest.describe()]
 
     def _import(self) -> Answer:
-        name, uri = self._text("pipeline"), self._text("list_uri")
-        request = ImportDone(self._ledger, name, self._actor, self._fields["reason"], self._fields["prefix"])
-        request.keys = self._pasted(request.is_known).keys
+        name, uri, prefix = self._text("pipeline"), self._text("list_uri"), self._fields["prefix"]
+        is_known = changes.is_imported(self._ledger, name, prefix)
+        keys = self._pasted(is_known).keys
         if uri:
-            listed = read_keys(self._download(uri), uri, request.is_known)
-            request.keys += listed.keys
+            listed = read_keys(self._download(uri), uri, is_known)
+            keys += listed.keys
             self._remarks += listed.remarks
-        if not (name and request.keys):
+        if not (name and keys):
             raise ConfigError("For import, name a pipeline, and fill in List to import or Files.")
-        return request.carry_out(dry_run=self._dry_run)
+        reason = self._fields["reason"]
+        return changes.import_done(self._ledger, name, keys, prefix, self._actor, reason, self._dry_run)
+
+    def _prune(self) -> Answer:
+        before = self._text("before") or PRUNE_BEFORE
+        return changes.prune(self._ledger, self._name, before, "Prune before", self._zone, self._dry_run)
 
     def _pause(self) -> Answer:
         pause = changes.Pause(self._ledger, self._name)

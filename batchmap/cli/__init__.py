@@ -58,7 +58,7 @@ class _Commands(click.Group):
 @click.option("--ledger", "ledger_url", hidden=True)
 @click.version_option(package_name="batchmap")
 def main(ledger_url: str | None) -> None:
-    """Process every new file exactly once."""
+    """Run a job on every new file, and keep a ledger of what is done."""
     command = click.get_current_context().invoked_subcommand
     if ledger_url is not None and command in ("doctor", "plan"):
         raise click.UsageError(f"{command} uses the ledger that the DAG would use. Leave --ledger out.")

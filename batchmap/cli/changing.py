@@ -1,11 +1,14 @@
 """The commands that change a ledger: `requeue`, `skip`, `import`, `pause`, `resume`, `cancel`, `prune`, `ledger`."""
 
+from collections.abc import Callable
 from datetime import tzinfo
+from functools import partial
+from secrets import token_hex
 from typing import BinaryIO
 
 import click
 
-from batchmap.admin import PRIORITY_HELP, UNDO_HELP, Answer
+from batchmap.admin import PRIORITY_HELP, PRUNE_BEFORE, UNDO_HELP, Answer
 from batchmap.cli.options import (
     answering,
     dry_run_option,
@@ -22,10 +25,21 @@ from batchmap.cli.options import (
 )
 from batchmap.cli.output import confirm, say, show
 from batchmap.host import DEFAULT_LEDGER, Host
+from batchmap.model import Priority
 from batchmap.records.changes import Action
 from batchmap.selection import Selection
 from batchmap.text import count
-from batchmap.text.times import parse_duration, parse_moment, show_moment
+from batchmap.text.times import parse_duration
+
+
+def _after_asking(change: Callable[[bool], Answer], dry_run: bool, yes: bool) -> Answer:
+    """`change` takes whether it is a dry run."""
+    if dry_run or not yes:
+        preview = change(True)
+        if dry_run or not preview.facts["total"]:
+            return preview
+        confirm(preview.lines)
+    return change(False)
 
 
 def _command(action: Action, purpose: str) -> click.Command:
@@ -34,6 +48,7 @@ def _command(action: Action, purpose: str) -> click.Command:
     @ledger_option
     @with_selection
     @click.option("--all", "everything", is_flag=True, help="Every file of the pipeline, with no filter.")
+    @click.option("--undo", is_flag=True, help=UNDO_HELP)
     @reason_option
     @dry_run_option
     @yes_option
@@ -47,26 +62,24 @@ def _command(action: Action, purpose: str) -> click.Command:
         reason: str | None,
         dry_run: bool,
         yes: bool,
+        undo: bool,
         priority: str | None = None,
-        undo: bool = False,
     ) -> Answer:
-        from batchmap.admin.changes import RequeueOrSkip
+        from batchmap.admin.changes import RequeueOrSkip, action_of
+        from batchmap.ledger.changes.requeueing import Request
 
-        asked: Action = "undo" if undo else action
         if selection.is_everything and not everything:
-            example = "--release v1" if undo else "--state failed"
-            raise click.UsageError(f"Give a filter such as {example}, or --all to {asked} every file.")
-        request = RequeueOrSkip(
-            open_ledger(ledger_url), name, who(), reason, asked, selection, zone, priority
-        )
-        return request.carry_out(dry_run=dry_run, ask=None if yes else confirm)
+            example, verb = ("--release v1", "undo") if undo else ("--state failed", action)
+            raise click.UsageError(f"Give a filter such as {example}, or --all to {verb} every file.")
+        request = Request(action_of(action, undo), selection, Priority.parse(priority), who(), reason)
+        change = RequeueOrSkip(open_ledger(ledger_url), name, request, not (dry_run or yes) and token_hex())
+        return _after_asking(partial(change.answer, zone), dry_run, yes)
 
     return command
 
 
 requeue = _command("requeue", "Run files again, with all their attempts. Running files are left alone.")
 click.option("--priority", metavar="high|normal|low", help=PRIORITY_HELP)(requeue)
-click.option("--undo", is_flag=True, help=UNDO_HELP)(requeue)
 skip = _command("skip", "Keep pending and failed files from running. Running files are left alone.")
 
 
@@ -92,11 +105,11 @@ def import_command(
 
     FILE has one key on each line, or is a CSV with a column such as key or path. - is stdin.
     """
-    from batchmap.admin.changes import ImportDone
+    from batchmap.admin.changes import import_done, is_imported
 
-    request = ImportDone(open_ledger(ledger_url, create=True), name, who(), reason, prefix)
-    request.keys = read_key_file(file, "The list", request.is_known).keys
-    return request.carry_out(dry_run=dry_run, ask=None if yes else confirm)
+    ledger = open_ledger(ledger_url, create=True)
+    keys = read_key_file(file, "The list", is_imported(ledger, name, prefix)).keys
+    return _after_asking(partial(import_done, ledger, name, keys, prefix, who(), reason), dry_run, yes)
 
 
 @click.command()
@@ -194,7 +207,7 @@ def cancel(
 
 @click.command()
 @click.argument("name")
-@click.option("--before", default="90d", show_default=True, metavar="TIME", help="An age or a time.")
+@click.option("--before", default=PRUNE_BEFORE, show_default=True, metavar="TIME", help="An age or a time.")
 @zone_option
 @dry_run_option
 @yes_option
@@ -205,24 +218,10 @@ def prune(ledger_url: str, name: str, before: str, zone: tzinfo, dry_run: bool, 
 
     Runs of the last 7 days stay, whatever --before says, and so do those whose files are unfinished.
     """
-    from batchmap.ledger.queries import status
+    from batchmap.admin import changes
 
-    ledger = open_ledger(ledger_url)
-    moment = parse_moment(before, "--before", ledger.read(status.now), zone)
-
-    def remove(dry_run: bool) -> Answer:
-        pruned = ledger.prune(name, moment, dry_run=dry_run)
-        line = (
-            f"{'Would remove' if dry_run else 'Removed'} {count(pruned.events, 'event')}, "
-            f"{count(pruned.runs, 'run')}, {count(pruned.batches, 'batch', 'batches')} and "
-            f"{count(pruned.executions, 'execution')} of {name} from before {show_moment(moment, zone)}. "
-            "Runs of the last 7 days, and those with unfinished files, stay."
-        )
-        return Answer([line], {"pipeline": name, "before": moment, "dry_run": dry_run} | vars(pruned))
-
-    if not (dry_run or yes):
-        confirm(remove(dry_run=True).lines)
-    return remove(dry_run)
+    remove = partial(changes.prune, open_ledger(ledger_url), name, before, "--before", zone)
+    return _after_asking(remove, dry_run, yes)
 
 
 @click.group("ledger")

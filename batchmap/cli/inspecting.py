@@ -165,6 +165,8 @@ def _at_a_glance(status: Status) -> list[str]:
 
 def _row(item: ItemRecord, zone: tzinfo) -> list[str]:
     error = item.wait_note or (gist_of(item.error, item.key) if item.error else "")
+    if item.state == "pending" and (priority := getattr(item, "priority", "normal")) != "normal":
+        error = f"{priority.capitalize()} priority. {error}"
     return [
         item.state,
         str(item.attempts),

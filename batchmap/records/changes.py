@@ -14,7 +14,16 @@ from batchmap.storage import is_key, parse
 from batchmap.storage.paths import address_of, key_of
 from batchmap.text import count, printable, sample_lines
 
-Action = Literal["requeue", "skip", "undo"]
+# "undo" is of a requeue.
+Action = Literal["requeue", "skip", "undo", "unskip"]
+# As an order, and once it is done.
+VERBS = {
+    "requeue": ("requeue", "Requeued"),
+    "skip": ("skip", "Skipped"),
+    "undo": ("undo the requeue of", "Undid the requeue of"),
+    "unskip": ("undo the skip of", "Undid the skip of"),
+}
+_EARLIER = {"pending": "been waiting", "done": "been done", "skipped": "been skipped"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,11 @@ class Change:
     # Left out for having changed since the preview: files that it showed, and files that match now.
     moved_on: int = 0
     not_previewed: int = 0
+    # Of the changed files, those that already waited and only got the priority.
+    prioritized: int = 0
+    paused: bool = False
+    # Its preview had been applied before. This tells of that time, and nothing more was changed.
+    repeated: bool = False
 
     @property
     def total(self) -> int:
@@ -49,21 +63,31 @@ class Change:
         return self.total + sum(self.unchanged.values()) + self.left_running + self.left_tidied
 
     @property
+    def only_prioritizes(self) -> bool:
+        return 0 < self.prioritized == self.total
+
+    @property
     def headline(self) -> str:
+        files = f"{count(self.total, 'file')} of {self.pipeline}"
+        if self.repeated:
+            return f"This was already applied, to {files}. Nothing more was changed."
         if not (self.matched or self.moved_on or self.not_previewed):
             return f"No file of {self.pipeline} matches."
-        did = {"requeue": "Requeued", "skip": "Skipped", "undo": "Undid"}[self.action]
-        verb = f"Would {self.action}" if self.dry_run else did
-        verb, again = (f"{verb} the requeue of", " again") if self.action == "undo" else (verb, "")
-        states = f" ({_by_state(self.changed, again)})" if self.changed else ""
-        priority = f" with {self.priority} priority" if self.priority else ""
-        return f"{verb} {count(self.total, 'file')} of {self.pipeline}{states}{priority}."
+        if self.only_prioritizes:
+            return f"{'Would give' if self.dry_run else 'Gave'} {files} {self.priority} priority."
+        verb, did = VERBS[self.action]
+        kinds = {f"that had {_EARLIER.get(state, state)}": number for state, number in self.changed.items()}
+        states = f": {_by_state(kinds)}" if len(kinds) > 1 else "".join(f" {kind}" for kind in kinds)
+        if self.action in ("undo", "unskip") and self.changed:
+            states = f" ({_by_state(self.changed, ' again')})"
+        priority = f", with {self.priority} priority" if self.priority else ""
+        return f"{f'Would {verb}' if self.dry_run else did} {files}{states}{priority}."
 
     @property
     def remarks(self) -> list[str]:
-        """What was left alone."""
+        """What was left alone, and what stands in the way."""
         unchanged = dict(self.unchanged)
-        waiting = unchanged.pop(State.PENDING, 0) if self.action != "skip" else 0
+        waiting = unchanged.pop(State.PENDING, 0) if self.action in ("requeue", "undo") else 0
         stay = f"Already waiting in the queue: {count(waiting, 'file')}."
         if self.action == "undo":
             stay = f"Left in the queue: {count(waiting, 'file')} not requeued, or with a new version since."
@@ -75,17 +99,21 @@ class Change:
                 "To run one again, put it back under its name. `batchmap why` says where it went.",
             ),
             (waiting, stay),
-            (len(unchanged), f"Nothing to {self.action}: {_by_state(unchanged)}."),
+            (len(unchanged), f"Nothing to {self.action.replace('unskip', 'undo')}: {_by_state(unchanged)}."),
             (
                 self.moved_on,
                 f"Left out: {count(self.moved_on, 'file')} of the preview, which changed after it.",
             ),
             (
                 self.not_previewed,
-                f"A new preview would show {count(self.not_previewed, 'file')} that changed after this one.",
+                f"A new preview would show {count(self.not_previewed, 'file')} that this one did not.",
+            ),
+            (
+                self.paused and self.total and self.action == "requeue",
+                f"{self.pipeline} is paused, so no file runs until it is resumed.",
             ),
         ]
-        return [remark for number, remark in remarks if number]
+        return [remark for number, remark in remarks if number and not self.repeated]
 
     def lines(self) -> list[str]:
         """All of it in plain words, safe for a terminal or a log."""

@@ -11,8 +11,9 @@ from batchmap.records.rows import ExecutionRecord, ItemRecord
 from batchmap.sources.archive import target_of
 from batchmap.sources.patterns import matcher
 from batchmap.sources.spec import SourceSpec
-from batchmap.storage.paths import key_of
+from batchmap.storage.paths import address_of, key_of
 from batchmap.text import count, file_size, printable
+from batchmap.text.error_kinds import gist_of
 from batchmap.text.times import show_duration, show_moment
 
 _WORDS = {
@@ -30,7 +31,9 @@ _WORDS = {
     "untouched": "Its job ended without finishing it, so no attempt was used",
     "pardoned": "Its attempts were given back, because the job was failing on every file",
     "requeued": "Requeued",
+    "prioritized": "Its priority was changed",
     "undone": "Its requeue was undone",
+    "unskipped": "Its skip was undone",
     "later": "Put off by its job, so no attempt was used",
     "skipped": "Skipped",
     "imported": "Imported as already done",
@@ -58,7 +61,7 @@ _NEAR_MISSES = {
 @dataclass(frozen=True)
 class Event:
     at: datetime
-    # A `Fate`, or found, overwritten, returned, launched, pardoned, requeued, undone or skipped.
+    # A `Fate`, or found, overwritten, returned, launched, pardoned, requeued, prioritized, undone or unskipped.
     kind: str
     # None where the ledger no longer knows it.
     version: str | None = None
@@ -85,6 +88,16 @@ class Event:
         if self.version is not None and self.kind in ("found", "overwritten", "done", "failed", "crashed"):
             words += f" (version {self.version}, {file_size(self.size or 0)})" if self.version else ""
         return f"{words}."
+
+    @property
+    def said(self) -> str:
+        """The detail, or else the error of a job that did not finish the item."""
+        job = self.execution if self.kind not in ("done", "gone") else None
+        return self.detail or (job and job.error) or ""
+
+    def cause(self, key: str) -> str | None:
+        """The gist of an error of several lines, which may well start with a program's banner."""
+        return gist_of(self.said, key) if self.execution and "\n" in self.said.strip() else None
 
 
 @dataclass(frozen=True)
@@ -151,6 +164,12 @@ class Chapter:
     made_nothing: bool = False
     whereabouts: Whereabouts | None = None
 
+    @property
+    def untold_error(self) -> str:
+        """Its last error, if no event still has it."""
+        is_told = self.item.state == State.SKIPPED or self.item.error in [each.detail for each in self.events]
+        return "" if is_told else self.item.error or ""
+
 
 @dataclass(frozen=True)
 class Story:
@@ -169,6 +188,24 @@ class Story:
     listed_at: datetime | None = None
     cutoff: datetime | None = None
     paused: bool = False
+    # How many candidates were left out. For a name that is not ambiguous, at least that many.
+    more_candidates: int = 0
+    # What was asked for, if that was not a key but where a file was moved to, or its output.
+    asked_for: str | None = None
+
+    @property
+    def lead(self) -> str:
+        """How what was asked for leads to the file, if it was not the file's own name."""
+        if not (self.asked_for and self.chapters):
+            return ""
+        went = self.chapters[0].whereabouts
+        is_archive = went and went.moved_to == self.asked_for
+        return f"{self.asked_for} is {'where this file was moved' if is_archive else 'output of this file'}."
+
+    @property
+    def rest_of_candidates(self) -> str:
+        number = f"{self.more_candidates:,} " * (self.absence == "ambiguous")
+        return f"and {number}more" if self.more_candidates else ""
 
     def verdict(self, zone: tzinfo = UTC, chapter: Chapter | None = None) -> str:
         """Where the file stands and what comes next: in `chapter`, or else in the newest."""
@@ -215,22 +252,24 @@ class Story:
 
     def lines(self, zone: tzinfo = UTC) -> list[str]:
         """The whole story, safe for a terminal or a log."""
-        lines = [self.key]
+        lines = list(filter(None, [self.key, self.lead]))
         if not self.chapters:
-            lines += [self.verdict(zone), *(f"  {key}" for key in self.candidates)]
+            lines += [
+                self.verdict(zone),
+                *(f"  {key}" for key in (*self.candidates, self.rest_of_candidates) if key),
+            ]
         for chapter in self.chapters:
             scope = chapter.item.scope
             lines += ["", f"For {scope}:"] if scope else []
             lines.append(self.verdict(zone, chapter))
-            if chapter.item.error and all(each.detail != chapter.item.error for each in chapter.events):
-                lines += _indented(chapter.item.error) if chapter.item.state != State.SKIPPED else []
+            lines += _indented(chapter.untold_error)
             lines += [f"Release: {chapter.item.release}"] if chapter.item.release else []
             lines += [f"Failure group: {chapter.failure_group}"] if chapter.failure_group else []
             lines.append("")
             if chapter.earlier_events:
                 lines.append(f"({count(chapter.earlier_events, 'earlier event')} left out)")
             for event in chapter.events:
-                lines += [f"{show_moment(event.at, zone)}  {event.words}", *_particulars(event)]
+                lines += [f"{show_moment(event.at, zone)}  {event.words}", *_particulars(event, self.key)]
         if self.earlier_chapters:
             lines += ["", f"({count(self.earlier_chapters, 'earlier interval')} left out)"]
         return [printable(line) for line in lines]
@@ -280,11 +319,11 @@ class Story:
 
     def _why_absent(self, zone: tzinfo) -> str:
         if self.absence == "ambiguous":
-            return "Several files have that name. Give the whole key."
+            return f"Several files {'led to that address' if self.asked_for else 'have that name'}. Give the whole key."
         if self.absence == "unknown name":
             return f"The ledger has no file of that name. {self._about_the_name(zone)}"
         if self.absence == "pattern" and (pattern := self.source.fixed_pattern):
-            hint = _NEAR_MISSES[pattern.near_miss([self.key])].format(pattern.root)
+            hint = _NEAR_MISSES[pattern.near_miss([address_of(self.key)])].format(pattern.root)
             return f"Never picked up: it does not match the pattern {self.source.pattern}.{hint}"
         if self.absence == "companion":
             names = ", ".join(self.source.ready_when)
@@ -292,9 +331,7 @@ class Story:
         if self.absence == "scrap":
             return "Never picked up: the name is one that a tool uses for a marker or an unfinished copy."
         if self.absence == "excluded":
-            return (
-                f"Never picked up: exclude= leaves it out ({', '.join(self.source.exclusions_of(self.key))})."
-            )
+            return f"Never picked up: exclude= leaves it out ({', '.join(self.source.exclusions_of(address_of(self.key)))})."
         if earlier := self.source.results_of:
             return f"Not picked up yet: {earlier} had not finished it by the last run. Ask why of {earlier}."
         if not self.listed_at:
@@ -323,19 +360,18 @@ def _why_unready(chapter: Chapter, zone: tzinfo) -> str:
     )
 
 
-def _particulars(event: Event) -> list[str]:
-    lines = _indented(event.detail or "")
+def _particulars(event: Event, key: str) -> list[str]:
+    lines = ([f"    {cause}"] if (cause := event.cause(key)) else []) + _indented(event.said)
     made = {"Output": event.output, "Result": event.result, "Release": event.release}
     lines += [f"    {label}: {text}" for label, text in made.items() if text]
     if execution := event.execution:
-        if execution.error and event.kind not in ("done", "gone") and not event.detail:
-            lines += _indented(execution.error)
         dag = f" of DAG {execution.dag_id}" if execution.dag_id else ""
         how = ", ".join(filter(None, [execution.outcome or "live", execution.cancel_reason]))
         lines.append(f"    Run {execution.run_id}{dag}, execution {execution.name} ({how})")
         if execution.task_id:
             index = "" if execution.map_index in (None, -1) else f", map index {execution.map_index}"
-            lines.append(f"    Airflow's log: task {execution.task_id}{index}")
+            which = f", try {execution.task_try}" if execution.task_try else ""
+            lines.append(f"    Airflow's log: task {execution.task_id}{index}{which}")
         lines += [f"    Log: {execution.log_url}"] if execution.log_url else []
     return lines
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from batchmap.admin import FILTERS, PRIORITY_HELP, UNDO_HELP, Answer
+from batchmap.admin import FILTERS, PRIORITY_HELP, PRUNE_BEFORE, UNDO_HELP, Answer
 from batchmap.errors import ConfigError
 from batchmap.selection import STATE_WORDS
 from batchmap.tasks import compat
@@ -18,20 +17,33 @@ from batchmap.text import printable
 
 log = logging.getLogger(__name__)
 
-_ACTIONS = ("status", "failures", "ls", "why", "requeue", "skip", "import", "pause", "resume", "doctor")
+_ACTIONS = (
+    "status",
+    "failures",
+    "ls",
+    "why",
+    "requeue",
+    "skip",
+    "import",
+    "prune",
+    "pause",
+    "resume",
+    "doctor",
+)
 _SELECTING = ("keys", "state", *FILTERS)
-_NARROWING = (*_SELECTING, "list_uri", "prefix")
+_NARROWING = (*_SELECTING, "list_uri", "prefix", "before")
 # Of those, what each action reads. The form remembers its last values, so the rest may well be filled in.
 _USED_FIELDS = {
     **dict.fromkeys(("ls", "requeue", "skip"), _SELECTING),
     "why": ("keys",),
     "import": ("keys", "list_uri", "prefix"),
+    "prune": ("before",),
 }
 _ABOUT = """\
 Trigger this DAG to inspect or reprocess a pipeline's files. The answer is in the task's log.
 
-`requeue`, `skip` and `import` only show what they would change until you turn on **Apply**. After a
-preview, `requeue` and `skip` change only the files that it showed. `pause` and `resume` take effect at once.
+`requeue`, `skip`, `import` and `prune` only show what they would change until you turn on **Apply**. `requeue`
+and `skip` then change only the files that your own preview showed. `pause` and `resume` take effect at once.
 """
 
 
@@ -82,18 +94,21 @@ def _form() -> dict[str, Any]:
         **{name: text(each.title, each.help) for name, each in FILTERS.items()},
         "all": Param(False, type="boolean", title="All files", description="Needed if no filter is given."),
         "priority": text("Priority", f"For requeue: high, normal or low. {PRIORITY_HELP}"),
-        "undo": Param(False, type="boolean", title="Undo", description=f"For requeue. {UNDO_HELP}"),
+        "undo": Param(False, type="boolean", title="Undo", description=f"For requeue and skip. {UNDO_HELP}"),
         "list_uri": text("List to import", "A gs:// or s3:// file of keys. Or paste them into Files."),
         "prefix": text("Prefix", "For importing bare names: their folder, such as gs://bucket/."),
+        "before": text("Prune before", f"For prune: an age or a time. By default {PRUNE_BEFORE}."),
         "dag_file": text("DAG file", "For doctor. Relative to the folder of this DAG, such as videos.py."),
         "reason": text("Reason", "Why, for the record."),
-        "who": text("Your name", "For the record, where Airflow does not keep who triggered a run."),
+        "who": text(
+            "Your name", "Needed for requeue and skip where Airflow does not keep who triggered a run."
+        ),
         "apply": Param(
             False,
             type="boolean",
             title="Apply",
-            description="Off, requeue, skip and import only preview. pause and resume act at once either way, "
-            "except that pause needs it for a name that has never run.",
+            description="Off, requeue, skip, import and prune only preview. pause and resume act at once either "
+            "way, except that pause needs it for a name that has never run.",
         ),
         "time_zone": Param("UTC", type="string", title="Time zone", description="Such as Asia/Tokyo."),
     }
@@ -115,20 +130,17 @@ def _answer(context: Any, ledger_argument: str | None) -> Answer:
         if name not in _USED_FIELDS.get(form["action"], ()) and str(form[name] or "").strip()
     ]
     # A filter that is ignored would let more files change than were meant.
-    if ignored and form["action"] in ("requeue", "skip", "import"):
-        raise ConfigError(f"{ignored[0]} Empty it, and put the files that you mean in the field Files.")
+    if ignored and form["action"] in ("requeue", "skip", "import", "prune"):
+        raise ConfigError(f"{ignored[0]} Empty it, and trigger again.")
+    if form["action"] not in _ACTIONS:
+        raise ConfigError(f"There is no action {form['action']!r}. Use one of {', '.join(_ACTIONS)}.")
     if form["action"] == "doctor":  # It must work when the ledger does not.
         return _doctor(form["dag_file"] or "", Path(context["dag"].fileloc).parent)
     user = getattr(run, "triggering_user_name", None) or (form["who"] or "").strip()
-    through = f"run {run.run_id} of {run.dag_id}"
-    actor = f"{user} ({through})" if user else through
-    # So that a retried or cleared task does not requeue what has since finished. The form is part of it,
-    # because a deleted run's id can be used again for another request.
-    request_id = hashlib.sha256(json.dumps([through, form], sort_keys=True).encode()).hexdigest()
     host = AirflowHost(context)
     url, setting = host.ledger_url(ledger_argument)
     with Ledger(url, setting=setting, create=form["action"] in ("import", "pause"), upgrade=False) as ledger:
-        answer = Form(form, ledger, host, actor, request_id).answer()
+        answer = Form(form, ledger, host, user, f"run {run.run_id} of {run.dag_id}").answer()
     return Answer(ignored + answer.lines, json.loads(to_json(answer.facts)))
 
 

@@ -6,5 +6,5 @@ from batchmap.errors import missing_extra
 
 
 def require_web_extra() -> None:
-    if not all(map(find_spec, ("itsdangerous", "jinja2", "werkzeug"))):
+    if not all(map(find_spec, ("jinja2", "werkzeug"))):
         raise missing_extra("web", "The web page")

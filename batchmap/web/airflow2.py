@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from airflow import settings
@@ -12,11 +10,11 @@ from airflow.auth.managers.models.resource_details import DagDetails
 from airflow.models.dagrun import DagRun
 from airflow.security.permissions import RESOURCE_DAG
 from airflow.www.extensions.init_auth_manager import get_auth_manager
-from flask import Blueprint, current_app, request, url_for
+from flask import Blueprint, request, url_for
 from flask.blueprints import BlueprintSetupState
 from werkzeug import Response
 
-from batchmap.model import TaskRef
+from batchmap.records.rows import ExecutionRecord
 from batchmap.tasks.host import AirflowHost
 from batchmap.web.app import Site
 from batchmap.web.page_request import Visitor, ask_to_log_in
@@ -43,29 +41,40 @@ def _page(path: str = "") -> Response:
     if not manager.is_logged_in():
         login_url = manager.get_url_login(next_url=request.url)
         return ask_to_log_in(request.method, request.headers.get("Sec-Fetch-Dest"), login_url)
-    grid = partial(_grid_url, cache(_date_of_run))
+    links = _Links()
     visitor = Visitor(
         manager.get_user_name(),
         settings.TIMEZONE,
         lambda method, dag_id: manager.is_authorized_dag(method=method, details=DagDetails(id=dag_id)),
         home_url=url_for("Airflow.index"),
-        run_url=grid,
-        task_log_url=lambda task: grid(task.dag_id, task.run_id, tab="logs", **_instance(task)),
+        run_url=links.grid,
+        task_log_url=links.log,
     )
-    site = Site(lambda: AirflowHost().ledger_url(None), str(current_app.secret_key))
+    site = Site(lambda: AirflowHost().ledger_url(None))
     return site.respond(request, visitor, root=url_for("batchmap.page"), path=f"/{path}")
 
 
-def _grid_url(date_of: Callable[[str, str], datetime | None], dag_id: str, run_id: str, **more: Any) -> str:
-    # Without a base date, the grid knows only the latest runs.
-    date = date_of(dag_id, run_id)
-    base_date = date and date.isoformat()
-    return url_for("Airflow.grid", dag_id=dag_id, dag_run_id=run_id, base_date=base_date, **more)
+class _Links:
+    """To Airflow's own pages. Each run is looked up once for a request."""
 
+    def __init__(self) -> None:
+        self._run = cache(lambda dag_id, run_id: next(iter(DagRun.find(dag_id=dag_id, run_id=run_id)), None))
+        self._tries = cache(
+            lambda run: {(each.task_id, each.map_index): each.try_number for each in run.get_task_instances()}
+        )
 
-def _date_of_run(dag_id: str, run_id: str) -> datetime | None:
-    return next((run.execution_date for run in DagRun.find(dag_id=dag_id, run_id=run_id)), None)
+    def grid(self, dag_id: str, run_id: str, **more: Any) -> str:
+        # Without a base date, the grid knows only the latest runs.
+        base_date = (run := self._run(dag_id, run_id)) and run.execution_date.isoformat()
+        return url_for("Airflow.grid", dag_id=dag_id, dag_run_id=run_id, base_date=base_date, **more)
 
-
-def _instance(task: TaskRef) -> dict[str, object]:
-    return {"task_id": task.task_id, "map_index": task.map_index if task.map_index >= 0 else None}
+    def log(self, job: ExecutionRecord) -> str:
+        """Every page of Airflow 2 opens on a task's last try, so an earlier one's log comes as a file."""
+        run = self._run(job.dag_id, job.run_id)
+        task: Any = {"task_id": job.task_id, "map_index": None if job.map_index == -1 else job.map_index}
+        if not (run and job.task_try) or job.task_try >= self._tries(run).get(
+            (job.task_id, job.map_index), 0
+        ):
+            return self.grid(job.dag_id, job.run_id, tab="logs", **task)
+        task |= {"execution_date": run.execution_date.isoformat(), "try_number": job.task_try}
+        return url_for("Airflow.get_logs_with_metadata", dag_id=job.dag_id, format="file", **task)

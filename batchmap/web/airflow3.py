@@ -19,7 +19,7 @@ from fastapi.exception_handlers import http_exception_handler
 from starlette.types import Receive, Scope, Send
 from werkzeug import Request as WsgiRequest
 
-from batchmap.model import TaskRef
+from batchmap.records.rows import ExecutionRecord
 from batchmap.tasks.host import AirflowHost
 from batchmap.web.app import Site
 from batchmap.web.page_request import Method, Visitor, ask_to_log_in
@@ -75,15 +75,16 @@ def _run_url(dag_id: str, run_id: str) -> str:
     return f"{API_ROOT_PATH}dags/{quote(dag_id, safe='')}/runs/{quote(run_id, safe='')}"
 
 
-def _log_url(task: TaskRef) -> str:
+def _log_url(job: ExecutionRecord) -> str:
     """A task instance's page opens on its log."""
-    mapped = f"/mapped/{task.map_index}" if task.map_index >= 0 else ""
-    return f"{_run_url(task.dag_id, task.run_id)}/tasks/{quote(task.task_id, safe='')}{mapped}"
+    mapped = "" if job.map_index == -1 else f"/mapped/{job.map_index}"
+    which = f"?try_number={job.task_try}" if job.task_try else ""
+    return f"{_run_url(job.dag_id, job.run_id)}/tasks/{quote(job.task_id or '', safe='')}{mapped}{which}"
 
 
 def _wsgi(environ: Any, start_response: Any) -> Iterable[bytes]:
     asked: _SiteResponse = environ["asgi.scope"]["batchmap"]
-    site = Site(lambda: AirflowHost().ledger_url(None), conf.get_mandatory_value("api", "secret_key"))
+    site = Site(lambda: AirflowHost().ledger_url(None))
     return site.respond(WsgiRequest(environ), asked.visitor, ROOT, asked.path)(environ, start_response)
 
 

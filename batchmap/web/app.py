@@ -22,7 +22,7 @@ from batchmap.web.page_request import PageRequest, Visitor, asset, render
 log = logging.getLogger(__name__)
 
 _PIPELINE = "/pipelines/<name>"
-_ACTION = f"{_PIPELINE}/<any(requeue,skip,undo):action>"
+_ACTION = f"{_PIPELINE}/<any(requeue,skip,undo,unskip):action>"
 _VIEWS: list[tuple[str, str, Callable[..., Response]]] = [
     ("GET", "/", views.overview),
     ("GET", "/dag-run", views.dag_run),
@@ -50,12 +50,10 @@ class Site:
 
     Args:
         find_ledger: Gives the ledger's URL and the name of its setting. It is asked at every request.
-        secret: Signs previews. Servers behind one address need the same.
     """
 
-    def __init__(self, find_ledger: Callable[[], tuple[str, str]], secret: str) -> None:
+    def __init__(self, find_ledger: Callable[[], tuple[str, str]]) -> None:
         self._find_ledger = find_ledger
-        self._secret = secret
 
     def respond(self, request: Request, visitor: Visitor, root: str, path: str) -> Response:
         """`root` is where the browser finds the site, and `path` is the part of the address below it."""
@@ -74,7 +72,7 @@ class Site:
         try:
             url, setting = self._find_ledger()
             with Ledger(url, setting=setting, create=False) as ledger:
-                page = PageRequest(request, visitor, ledger, self._secret, partial(_url, root))
+                page = PageRequest(request, visitor, ledger, partial(_url, root))
                 if _awaits_first_run(ledger):
                     location = ledger.condition().location if visitor.may_read([]) else None
                     return page.render("first_run", location=location, setting=setting)

@@ -1,40 +1,42 @@
-"""Requeue, undo and skip: a preview, and then exactly what it showed.
+"""Requeue, skip and their undoing: a preview, and then exactly what it showed.
 
-The preview's form carries a signed ticket with the selection. No other site can read or make one,
-so it also guards against cross-site requests.
+The preview's form carries a random ticket. No other site can read or guess one, so it also guards against
+cross-site requests.
 """
 
 from __future__ import annotations
 
-import json
 import secrets
+from dataclasses import replace
 
-from itsdangerous import BadData, URLSafeTimedSerializer
 from werkzeug import Response
-from werkzeug.exceptions import BadRequest, Forbidden, LengthRequired, RequestEntityTooLarge
+from werkzeug.exceptions import BadRequest, Forbidden, LengthRequired, NotFound, RequestEntityTooLarge
+from werkzeug.utils import redirect
 
 from batchmap.admin.changes import RequeueOrSkip
+from batchmap.ledger.changes.previews import NoPreview
+from batchmap.ledger.changes.requeueing import Request
+from batchmap.model import Priority
 from batchmap.records.changes import Action
-from batchmap.records.rows import to_json
-from batchmap.selection import Selection, check_text
+from batchmap.selection import check_text
 from batchmap.web.page_request import PageRequest
 
-TICKET_SECONDS = 3600
 _LARGEST_FORM = 100_000
 
 
 def preview(page: PageRequest, name: str, action: Action) -> Response:
-    asked = page.selection()
-    if asked.is_everything and not page.request.args.get("all"):
+    """Or its result, at an address that Back and Reload can ask for again."""
+    typed = page.request.args
+    if ticket := typed.get("applied"):
+        if not (change := _asked(page, name, action, ticket).outcome()):
+            raise NotFound("This result is no longer kept. Each file's story tells what was done to it.")
+        return page.render("change", name, change=replace(change, repeated="again" in typed))
+    asked = _asked(page, name, action, ticket := secrets.token_hex(16))
+    if asked.request.selection.is_everything and not typed.get("all"):
         return page.render("everything", name, action=action)
-    requested = RequeueOrSkip(
-        page.ledger, name, page.visitor.name, None, action, asked, priority=page.request.args.get("priority")
+    return page.render(
+        "change", name, change=asked.run(True), selection=asked.request.selection, ticket=ticket
     )
-    change = requested.run(dry_run=True)
-    ticket = _signer(page, name, action).dumps(
-        [secrets.token_hex(12), json.loads(to_json(requested.selection_to_apply)), change.priority]
-    )
-    return page.render("change", name, change=change, selection=asked, ticket=ticket)
 
 
 def confirm(page: PageRequest, name: str, action: Action) -> Response:
@@ -45,29 +47,22 @@ def confirm(page: PageRequest, name: str, action: Action) -> Response:
         raise LengthRequired
     if request.content_length > _LARGEST_FORM:
         raise RequestEntityTooLarge("The form is too large, so nothing was changed. Shorten the reason.")
-    try:
-        ticket = request.form.get("ticket", "")
-        request_id, filters, priority = _signer(page, name, action).loads(ticket, max_age=TICKET_SECONDS)
-    except BadData:
-        raise Forbidden(
-            "This preview is over an hour old or is not yours, so nothing was changed. Preview again."
-        ) from None
     if not (reason := request.form.get("reason", "").strip()):
         raise BadRequest("The reason is empty, so nothing was changed. Go back and give one.")
     check_text(reason, "The reason")
-    selection = Selection.parse(**filters)
-    requested = RequeueOrSkip(
-        page.ledger,
-        name,
-        page.visitor.name,
-        reason,
-        action,
-        selection,
-        request_id=request_id,
-        priority=priority,
+    ticket = request.form.get("ticket", "")
+    try:
+        change = _asked(page, name, action, ticket, reason).run(False)
+    except NoPreview as error:
+        raise Forbidden(f"{error} Preview again.") from None
+    result = request.args.to_dict(flat=False) | {"applied": ticket, "again": int(change.repeated)}
+    return redirect(page.url("preview", result, name=name, action=action), 303)
+
+
+def _asked(
+    page: PageRequest, name: str, action: Action, ticket: str, reason: str | None = None
+) -> RequeueOrSkip:
+    priority, user = Priority.parse(page.request.args.get("priority")), page.visitor.name
+    return RequeueOrSkip(
+        page.ledger, name, Request(action, page.selection(), priority, user, reason), [user, ticket]
     )
-    return page.render("change", name, change=requested.run(dry_run=False))
-
-
-def _signer(page: PageRequest, name: str, action: Action) -> URLSafeTimedSerializer:
-    return URLSafeTimedSerializer(page.secret, json.dumps(["batchmap", page.visitor.name, name, action]))

@@ -22,8 +22,8 @@ from werkzeug.utils import redirect
 from batchmap.errors import ConfigError
 from batchmap.ledger import Ledger, NotFound
 from batchmap.ledger.queries import status
-from batchmap.model import TaskRef
-from batchmap.records.rows import short_release
+from batchmap.records.changes import VERBS
+from batchmap.records.rows import ExecutionRecord, short_release
 from batchmap.selection import STATE_WORDS, Selection, is_glob
 from batchmap.text import count, file_size, printable
 from batchmap.text.error_kinds import gist_of
@@ -61,7 +61,7 @@ class Visitor:
     # Airflow's home page, and its page for a DAG id and a run id.
     home_url: str | None = None
     run_url: Callable[[str, str], str] | None = None
-    task_log_url: Callable[[TaskRef], str] | None = None
+    task_log_url: Callable[[ExecutionRecord], str] | None = None
 
     def may_read(self, dag_ids: Collection[str]) -> bool:
         """Any one of a pipeline's DAGs will do, since each works on the same files."""
@@ -77,7 +77,6 @@ class PageRequest:
     request: Request
     visitor: Visitor
     ledger: Ledger
-    secret: str
     url: Callable[..., str]
 
     @cached_property
@@ -233,4 +232,4 @@ _templates.filters.update(
     short=short_release,
 )
 _templates.tests.update(web_address=_is_web_address)
-_templates.globals.update(states=STATE_WORDS, version=_version, TaskRef=TaskRef)
+_templates.globals.update(states=STATE_WORDS, verbs=VERBS, version=_version)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from datetime import UTC, tzinfo
 from wsgiref.types import WSGIApplication
 
@@ -18,7 +17,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def local_app(ledger_url: str, user: str = "you", zone: tzinfo = UTC) -> WSGIApplication:
-    site = Site(lambda: (ledger_url, "--ledger"), secrets.token_hex())
+    site = Site(lambda: (ledger_url, "--ledger"))
     visitor = Visitor(user, zone, lambda method, dag_id: True)
 
     @Request.application

@@ -10,7 +10,6 @@ from batchmap.errors import ConfigError
 from batchmap.ledger.queries import history, selecting, status
 from batchmap.model import TaskRef
 from batchmap.records.rows import ItemRecord
-from batchmap.records.status import worst_first
 from batchmap.selection import Selection, check_text
 from batchmap.web import charts
 from batchmap.web.page_request import PageRequest
@@ -23,8 +22,7 @@ _PREVIEWED = 5
 
 
 def overview(page: PageRequest) -> Response:
-    statuses = worst_first(map(page.ledger.status, page.readable()))
-    return page.render("overview", statuses=statuses)
+    return page.render("overview", statuses=page.ledger.read(status.overview, page.readable()))
 
 
 def dag_run(page: PageRequest) -> Response:

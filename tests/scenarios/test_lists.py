@@ -45,8 +45,11 @@ def test_an_exported_row_requeues_and_skips_only_itself(world, exported):
 
 
 def test_a_row_pasted_into_the_admin_dag_requeues_only_itself(world, exported, airflow):
-    form = {"action": "requeue", "keys": exported, "apply": True}
-    assert changed_by(world, lambda: admin(airflow, world, **form)) == {("Orders", "thursday"): "pending"}
+    form = {"action": "requeue", "keys": exported, "who": "ann"}
+    assert admin(airflow, world, **form).ok
+    assert changed_by(world, lambda: admin(airflow, world, **form, apply=True)) == {
+        ("Orders", "thursday"): "pending"
+    }
 
 
 def test_the_pages_button_requeues_only_its_own_interval(world, exported):

@@ -91,9 +91,9 @@ def test_by_the_admin_dag(airflow, world, its_ledger):
     assert f"Run {run.run_id} of DAG daily" in story
     assert re.search(r"Airflow's log: task \S*run_batch, map index 0", story)
     assert "Log: https://" in story
-    form = {"action": "requeue", "pipeline": "clips", "group": largest["id"]}
+    form = {"action": "requeue", "pipeline": "clips", "group": largest["id"], "who": "ann"}
     assert "Would requeue 2 files" in admin(airflow, world, **form).log
-    assert "This applies the preview" in admin(airflow, world, **form, apply=True).log
+    assert "Requeued 2 files" in admin(airflow, world, **form, apply=True).log
     assert sorted(item.key for item in ledger.export("clips", Selection.parse(states="pending"))) == failing
     paused = admin(airflow, world, action="pause", pipeline="clips", state="failed").log
     assert "pause does not use the field State" in paused

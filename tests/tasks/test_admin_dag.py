@@ -43,14 +43,16 @@ def test_find_three_failures_and_redo_exactly_those(admin, airflow, world):
     before = world.handled()
     pipeline.run()
     assert world.handled() - before == Counter(bad)
-    assert airflow.clear(applied).ok
+    cleared = airflow.clear(applied)
+    assert (cleared.ok, "already applied" in cleared.log, "Requeued" in cleared.log) == (True, True, False)
     assert world.counts() == {"done": 2, "failed": 3}
 
 
 def test_status_is_the_default_and_skip_takes_keys(admin, world):
     keys = world.add(2)
     world.pipeline().discover()
-    assert admin(action="skip", keys=keys[0], apply=True).ok
+    assert admin(action="skip", keys=keys[0], who="ann").ok
+    assert admin(action="skip", keys=keys[0], who="ann", apply=True).ok
     status = admin()
     assert "1 pending, 0 running, 0 done, 0 failed, 1 skipped" in status.log
     assert status.xcom("admin")[0]["backlog_files"] == 1
@@ -63,11 +65,11 @@ def test_a_requeue_by_release_is_previewed_and_undone(admin, world):
     with Ledger(world.ledger_url) as ledger:
         ledger.requeue("clips", Selection(), actor="ann")
     assert "release v1" in admin(action="ls").log
-    form = {"action": "requeue", "release": "v1", "undo": True}
-    assert "Only a requeue can be undone" in admin(**form | {"action": "skip", "apply": True}).log
+    form = {"action": "requeue", "release": "v1", "undo": True, "who": "ann"}
+    assert "a requeue or a skip can be undone" in admin(action="prune", undo=True).log
     assert "Would undo the requeue of 2 files" in admin(**form).log
     assert world.counts() == {"pending": 2}
-    assert "This applies the preview" in admin(**form, apply=True).log
+    assert "Undid the requeue of 2 files" in admin(**form, apply=True).log
     assert world.counts() == {"done": 2}
 
 
@@ -75,7 +77,8 @@ def test_a_requeue_by_release_is_previewed_and_undone(admin, world):
     ("form", "message"),
     [
         ({}, "Give a filter"),
-        ({"match": "*.mov"}, "No file of clips matches"),
+        ({"match": "*.mov", "apply": False}, "No file of clips matches"),
+        ({"state": "pending", "who": "ann"}, "You have no preview"),
         ({"state": "pending", "glob": "*.mov"}, "no field 'glob'"),
         ({"state": "pending", "list_uri": "gs://b/some.csv"}, "does not use the field List to import"),
         (

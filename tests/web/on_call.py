@@ -44,7 +44,11 @@ def find_the_kind_of_error(site, night, kind):
     example = site.locator("section", has_text=KINDS[kind][0]).locator("a.key")
     assert example.text_content() in night.keys[kind]
     example.click()
-    expect(site.locator(".events pre")).to_contain_text(KINDS[kind][0])
+    expect(site.locator(".events .gist")).to_contain_text(KINDS[kind][0])
+    expect(site.locator(".events .gist")).not_to_contain_text("--enable")
+    expect(site.locator(".events pre")).to_be_hidden()
+    site.get_by_text("The whole error").click()
+    expect(site.locator(".events pre")).to_be_visible()
 
 
 def requeue_the_group(site, kind):

@@ -27,7 +27,7 @@ def fill(books, run=RUN):
 def every_route():
     """(method, path) for all of the site's routes."""
     for rule in ROUTES.iter_rules():
-        for action in ("requeue", "skip", "undo") if "action" in rule.arguments else [None]:
+        for action in ("requeue", "skip", "undo", "unskip") if "action" in rule.arguments else [None]:
             values = {"name": "clips", "file": "style.css", "action": action}
             path = ROUTES.bind("").build(rule.endpoint, {name: values[name] for name in rule.arguments})
             yield from ((method, path) for method in sorted(rule.methods))
@@ -79,7 +79,7 @@ class Pages:
 
     @classmethod
     def seen_by(cls, visitor, ledger_url):
-        site = Site(lambda: (ledger_url, "the test"), "shared secret")
+        site = Site(lambda: (ledger_url, "the test"))
         return cls(Request.application(lambda request: site.respond(request, visitor, "/", request.path)))
 
     def get(self, path, headers=None, **query):
@@ -90,4 +90,5 @@ class Pages:
 
     def confirm(self, preview, headers=None, path=None, **form):
         form = {"ticket": preview.field("ticket"), "reason": "new codec"} | form
-        return Html(self.client.post(path or preview.all("form")[0]["action"], data=form, headers=headers))
+        address = path or preview.all("form")[0]["action"]
+        return Html(self.client.post(address, data=form, headers=headers, follow_redirects=True))

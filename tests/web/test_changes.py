@@ -1,11 +1,11 @@
-import time
-from datetime import UTC
+from datetime import UTC, timedelta
 
 import pytest
 
+from batchmap.ledger.db.database import count_rows
+from batchmap.ledger.db.schema import requests
 from batchmap.ledger.queries.status import now
 from batchmap.model import Fate, Run
-from batchmap.web import changes
 from batchmap.web.page_request import EVERY_DAG, Visitor
 from tests.support.books import Books
 from tests.support.world import wait_until
@@ -44,8 +44,8 @@ def test_a_preview_changes_nothing_and_confirming_records_who_and_why(books, pag
 
 def test_a_waiting_file_is_given_the_priority_that_was_previewed(books, pages):
     preview = pages.follow(pages.get(f"{CLIPS}/file", key="00006"), "Prioritize…")
-    assert "(1 pending) with high priority" in preview.text
-    assert "Requeued 1 file" in pages.confirm(pages.follow(preview, "Low")).text
+    assert "Would give 1 file of clips high priority" in preview.text
+    assert "Gave 1 file of clips low priority" in pages.confirm(pages.follow(preview, "Low")).text
     assert "It has low priority" in pages.get(f"{CLIPS}/file", key="00006").text
     pages.confirm(pages.follow(pages.get(f"{CLIPS}/files", state="pending"), "Prioritize these…"))
     assert "Prioritize" not in pages.get(f"{CLIPS}/file", key="00006").text
@@ -104,7 +104,8 @@ def test_a_resent_form_runs_nothing_twice(books, pages):
     preview = pages.get(REQUEUE, state="failed")
     pages.confirm(preview)
     books.work(books.claim())
-    assert "Requeued 2 files" in pages.confirm(preview).text
+    again = pages.confirm(preview).text
+    assert ("already applied" in again, "Requeued" in again) == (True, False)
     assert books.counts() == {"done": 5, "running": 2}
 
 
@@ -133,16 +134,23 @@ def test_a_form_that_is_not_the_previews_own_changes_nothing(books, pages, sent,
     assert books.counts() == UNCHANGED
 
 
-def test_a_ticket_is_for_one_user_one_pipeline_and_one_hour(books, user, monkeypatch):
+def test_a_ticket_is_for_one_user_one_pipeline_and_one_day(books, user):
     other = fill(Books(books.ledger, "other"))
     preview = user().get(REQUEUE, state="failed")
     assert user("cy").confirm(preview).status == 403
     assert user().confirm(preview, path="/pipelines/other/requeue").status == 403
-    with monkeypatch.context() as later:
-        later.setattr(time, "time", lambda now=time.time: now() + changes.TICKET_SECONDS + 5)
-        assert "Preview again" in user().confirm(preview).text
+    assert user().confirm(preview, path=f"{REQUEUE}?state=failed&priority=high").status == 403
+    yesterday = books.ledger.read(now) - timedelta(hours=25)
+    books.ledger.write(lambda conn: conn.execute(requests.update().values(at=yesterday)))
+    assert "from the last 24 hours" in user().confirm(preview).text
     assert books.counts() == other.counts() == UNCHANGED
-    assert user().confirm(preview).status == 200
+    assert user().confirm(user().get(REQUEUE, state="failed")).status == 200
+    assert books.ledger.read(count_rows, requests) == 1
+
+
+def test_a_form_whose_address_has_lost_its_filter_still_changes_only_what_was_shown(books, pages):
+    assert pages.confirm(pages.get(REQUEUE, key="00002"), path=REQUEUE).keys == ["gs://b/00002"]
+    assert books.counts() == UNCHANGED | {"failed": 1, "pending": 2}
 
 
 def test_a_reader_is_offered_no_change_and_can_make_none(books, user):

@@ -105,7 +105,7 @@ def test_a_viewer_reads_and_only_an_admin_requeues(server, connected):
     for method, path in every_route():
         if method == "GET":
             query = urlencode({"key": "gs://b/00002", "id": RUN.id})
-            allowed = not path.endswith(("/requeue", "/skip", "/undo"))
+            allowed = not path.endswith(("/requeue", "/skip", "/undo", "/unskip"))
             assert ask(server, "viewer", f"{path}?{query}").status == (200 if allowed else 403), path
     form = {"ticket": ask(server, "admin", f"{requeue}?state=failed").field("ticket"), "reason": "réparé"}
     refusal = ask(server, "viewer", requeue, form)
@@ -161,6 +161,58 @@ def test_an_admin_requeues_three_failed_files_in_chromium(server, connected, wor
     assert world.counts() == {"done": 5}
 
 
+RETRIED_DAG = """
+from pathlib import Path
+
+from airflow.providers.common.compat.sdk import DAG
+
+from batchmap import Files, InTask, Pipeline, tasks
+
+
+def flaky(item):
+    if not (mark := Path({mark!r})).exists():
+        mark.touch()
+        raise OSError("The disk was busy")
+
+
+with DAG("retried", schedule=None, default_args={{"retries": 1, "retry_delay": 0}}):
+    tasks.process(Pipeline("retried", source=Files({folder!r}), runner=InTask(flaky)))
+"""
+
+
+def write_log(server, run, task, attempt, text):
+    """dag.test() keeps no logs, and for a missing one the server would go and ask the worker."""
+    folder = server.home / f"logs/dag_id={run.dag_id}/run_id={run.run_id}/task_id={task.task_id}"
+    folder /= f"map_index={task.map_index}" if task.map_index >= 0 else ""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"attempt={attempt}.log").write_text(f"{text}\n")
+
+
+def test_each_attempt_links_to_the_log_of_its_own_try(server, connected, world, login, new_page):
+    world.add(name="a.mp4")
+    dag = server.home / "dags" / "retried.py"
+    dag.parent.mkdir(exist_ok=True)
+    dag.write_text(RETRIED_DAG.format(mark=str(world.root / "mark"), folder=str(world.folder)))
+    with AirflowHome(server.home) as airflow:
+        run = airflow.run(dag)
+    assert run.ok, run.log
+    (task,) = (each for each in run.tasks if each.map_index == 0)
+    for attempt in (1, 2):
+        write_log(server, run, task, attempt, f"The words of try {attempt}")
+
+    page = new_page(storage_state=login)
+    page.goto(f"{server.url}/batchmap/pipelines/retried/file?key=a.mp4")
+    first = page.locator(".events .failed").get_by_role("link", name="Task log")
+    if AIRFLOW_2:  # It comes as a file.
+        assert (
+            "The words of try 1" in page.request.get(urljoin(server.url, first.get_attribute("href"))).text()
+        )
+    else:
+        expect(opened_by(first).get_by_text("The words of try 1")).to_be_visible()
+    second = opened_by(page.locator(".events .done").get_by_role("link", name="Task log"))
+    expect(second.get_by_text("The words of try 2")).to_be_visible()
+
+
 def test_a_viewer_follows_a_link_through_the_login_and_has_the_menu_entry(server, connected, page):
     fill(Books(connected))
     visit(page, server, "viewer", "/batchmap/pipelines/clips/file?key=00002")
@@ -186,19 +238,15 @@ def night(server, postgres, tmp_path_factory):
         night = Night(tmp_path_factory.mktemp("night"), cloud_run, url)
         with AirflowHome(server.home) as airflow:
             night.run = airflow.run(night.write_dag(server.home / "dags"))
-        # dag.test() keeps no logs, and for a missing one the server would go and ask the worker.
         for task in night.run.tasks:
-            folder = server.home / f"logs/dag_id=videos_dag/run_id={night.run.run_id}/task_id={task.task_id}"
-            folder /= f"map_index={task.map_index}" if task.map_index >= 0 else ""
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "attempt=1.log").write_text(f"The log of {task.task_id} number {task.map_index}\n")
+            write_log(server, night.run, task, 1, f"The log of {task.task_id} number {task.map_index}")
         night.run_the_others()
         night.ledger = ledger
         assert ledger.counts("videos")["failed"] == 40, night.run.log
         yield night
 
 
-@pytest.fixture(scope="class")
+@pytest.fixture(scope="module")
 def login(server, browser):
     with contextlib.closing(browser.new_context()) as context:
         visit(page := context.new_page(), server, "admin", "/batchmap/")

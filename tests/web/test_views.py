@@ -42,7 +42,7 @@ def test_the_plot_shows_the_backlog_and_the_work_done(books, pages, span):
 
 def test_a_run_leads_to_its_jobs_and_its_files(books, pages):
     timeline = pages.follow(pages.get(f"{CLIPS}/runs"), RUN.id)
-    assert "3 jobs over" in timeline.text
+    assert "3 jobs, from" in timeline.text
     assert [bar["class"] for bar in timeline.all("rect")] == ["succeeded", "failed", "running"]
     assert len(pages.follow(timeline, "This run's files").keys) == 6
 
@@ -51,8 +51,8 @@ def test_bars_lie_where_their_jobs_ran(books):
     first, second, live = books.ledger.read(history.timeline, "clips", RUN.id)
     at = [first.sent_at + timedelta(minutes=minutes) for minutes in (0, 10, 30, 40)]
     jobs = [
-        replace(first, ended_at=at[1]),
-        replace(second, sent_at=at[1], ended_at=at[2]),
+        replace(first, ended_at=at[1], finished_at=at[1]),
+        replace(second, sent_at=at[1], ended_at=at[2], finished_at=at[2]),
         replace(live, sent_at=at[2]),
     ]
     chart = charts.timeline(jobs, now=at[3])

@@ -1,34 +1,35 @@
-"""Requeueing the items that a `Selection` names, undoing that, skipping them, and the stored previews."""
+"""Requeueing or skipping the items that a `Selection` names, and undoing either."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import asdict, replace
-from datetime import timedelta
-from itertools import islice, zip_longest
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
-from sqlalchemy import and_, case, func, or_, select
+from sqlalchemy import JSON, and_, case, func, or_, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.chunks import chunks
+from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among, as_json, from_json, inline
+from batchmap.ledger.db.dialects import among, as_json, from_json, inline, is_sqlite
 from batchmap.ledger.db.rows import (
     FRESH_START,
     OUT_OF_QUEUE,
     add_todos,
     is_in_place,
     known_pipeline,
+    load_items,
     lock_known,
     record_action,
     signed,
-    update_items,
     with_keys,
 )
 from batchmap.ledger.db.schema import executions, items, requests
-from batchmap.ledger.queries.selecting import changed_by, conditions, resolved, selected
+from batchmap.ledger.queries.selecting import IS_IN_LINE, changed_by, conditions, resolved, selected
 from batchmap.ledger.work.companions import redo_with_new_companions, review
 from batchmap.model import Priority, State
 from batchmap.records.changes import Action, Change
@@ -38,21 +39,28 @@ from batchmap.sources.spec import SourceSpec
 # A key, and its scope if the selection names one.
 _Listed = tuple[str, str | None]
 _ROWS_A_STATEMENT = 50_000
-# An older preview is ignored.
-KEPT = timedelta(days=1)
 # What a requeue, or an attempt that does not finish the item, can change. Without `claimed_version`, a
 # version that a job was only given would pass for one that it finished, and be tidied.
 _RESTORED = [
     items.c[name]
     for name in (*FRESH_START, "release", "claimed_version", "served", "batch_id", "queued_at", "updated_at")
 ]
-Preview = dict[str, str | int | None]
+# Counted like a state: the pending items of which a requeue changes only the priority.
+_IN_LINE = "in line"
+
+
+class Request(NamedTuple):
+    action: Action
+    selection: Selection
+    priority: Priority | None
+    actor: str = ""
+    reason: str | None = None
 
 
 def preview(
     conn: Connection, name: str, action: Action, selection: Selection, priority: Priority | None
 ) -> Change:
-    return _plan(conn, known_pipeline(conn, name), action, selection, priority, dry_run=True)[0]
+    return plan(conn, known_pipeline(conn, name), Request(action, selection, priority), dry_run=True)[0]
 
 
 def carry_out(
@@ -66,80 +74,49 @@ def carry_out(
     request: str,
 ) -> Change:
     pipeline = lock_known(conn, name)
-    if earlier := _stored(conn, pipeline, request):
+    own = {"pipeline_id": pipeline.id, "id": request}
+    if earlier := conn.execute(select(requests.c.result).filter_by(**own)).scalar():
         return Change(**earlier)
-    change, ids = _plan(conn, pipeline, action, selection, priority, dry_run=False)
-    if selection.previewed_at:
-        late = 0
-        if not (selection.until and selection.until <= selection.previewed_at):
-            since_preview = replace(selection, previewed_at=None, since=selection.previewed_at)
-            late = _plan(conn, pipeline, action, since_preview, priority, dry_run=True)[0].total
-        moved_on = max((selection.previewed_files or 0) - change.total, 0)
-        change = replace(change, moved_on=moved_on, not_previewed=late)
-    for some in chunks(ids, _ROWS_A_STATEMENT):
-        _apply(conn, pipeline, action, list(some), priority, actor, reason)
-    _store(conn, pipeline, request, asdict(change))
+    change = change_items(conn, pipeline, Request(action, selection, priority, actor, reason))
+    conn.execute(requests.insert().values(**own, at=pipeline.now, result=asdict(change)))
     return change
 
 
-def keep(conn: Connection, name: str, subject: str, preview: Preview) -> None:
-    """Store a preview until the form that applies it comes. It replaces an earlier one of the same `subject`."""
-    pipeline = lock_known(conn, name)
-    conn.execute(requests.delete().filter_by(pipeline_id=pipeline.id, id=f"preview {subject}"))
-    _store(conn, pipeline, f"preview {subject}", preview)
+def change_items(
+    conn: Connection, pipeline: Row, request: Request, only: Container[int] | None = None
+) -> Change:
+    change, ids = plan(conn, pipeline, request, dry_run=False, only=only)
+    for some in chunks(ids, _ROWS_A_STATEMENT):
+        _apply(conn, pipeline, request, list(some))
+    return replace(change, moved_on=max((request.selection.previewed_files or 0) - change.total, 0))
 
 
-def take(conn: Connection, name: str, subject: str, request: str) -> Preview:
-    """The subject's preview, or nothing. A repeat of the request gets the same, and no other request gets it."""
-    pipeline = lock_known(conn, name)
-    if (preview := _stored(conn, pipeline, f"previewed {request}")) is None:
-        preview = _stored(conn, pipeline, f"preview {subject}", requests.c.at > pipeline.now - KEPT) or {}
-        conn.execute(requests.delete().filter_by(pipeline_id=pipeline.id, id=f"preview {subject}"))
-        _store(conn, pipeline, f"previewed {request}", preview)
-    return preview
-
-
-def _plan(
-    conn: Connection,
-    pipeline: Row,
-    action: Action,
-    selection: Selection,
-    priority: Priority | None,
-    dry_run: bool,
+def plan(
+    conn: Connection, pipeline: Row, request: Request, *, dry_run: bool, only: Container[int] | None = None
 ) -> tuple[Change, list[int]]:
-    """What the action would do, and the ids to change. A dry run may give only some of them."""
-    selection = resolved(conn, pipeline, selection)
-    changes, keys = changed_by(conn)[action], selection.keys or ()
-    if priority is not None:
-        changes = or_(changes, and_(items.c.state == inline(State.PENDING), items.c.priority != priority))
-    if priority is Priority.LOW and selection.release:  # A new upload is no redo of what that release made.
-        changes = and_(
-            changes, or_(items.c.state != inline(State.PENDING), items.c.version == items.c.claimed_version)
-        )
-    changes = and_(changes, is_in_place(pipeline)) if action == "requeue" else changes
-    counted_as: Any = items.c.state
-    if action == "undo":
-        counted_as = case((changes, from_json(conn, items.c.before_requeue, counted_as)), else_=counted_as)
-    columns: list[Any] = [items.c.key, items.c.scope, counted_as, changes.label("changes")]
-    # Letting the database count is several times as fast as reading a million rows.
-    only_count = dry_run and not (selection.match or keys or action == "undo")
-    if only_count:
-        tally = _tally(conn, conditions(conn, pipeline, selection), changes)
-        wanted = min(sum(number for (_, changed), number in tally.items() if changed), SHOWN)
-        rows = islice(selected(conn, pipeline, selection, columns, changes, first_read=wanted), wanted)
-    else:
-        # Each read searches for every key, so one read should hold them all.
-        found = selected(conn, pipeline, selection, columns, first_read=len(keys) + _ROWS_A_STATEMENT)
-        tally, rows = Counter(), islice(found, None)
-    ids, sample = [], list[str]()
+    """What the request would do, and the ids to change, in order. `only` are those that its preview showed."""
+    action, priority, previewed_at = request.action, request.priority, request.selection.previewed_at
+    selection = resolved(conn, pipeline, replace(request.selection, previewed_at=None))
+    changes, counted_as = _effect(conn, pipeline, request)
+    keys, late = selection.keys or (), 0
     unseen: dict[_Listed, None] = dict.fromkeys(zip_longest(keys, selection.scopes or ()))
-    for key, scope, state, changed, row_id in rows:
-        tally[state, changed] += not only_count
-        unseen.pop((key, scope if selection.scopes else None), None)
-        if changed:
-            ids.append(row_id)
-            if len(sample) < SHOWN:
-                sample.append(key)
+    if selection.match or keys or previewed_at or action in ("undo", "unskip"):
+        tally, ids = Counter[tuple[str, bool]](), []
+        is_late = items.c.updated_at > (previewed_at or items.c.updated_at)
+        columns: list[Any] = [items.c.key, items.c.scope, counted_as, changes.label("changes"), is_late]
+        # Each read searches for every key, so one read should hold them all.
+        rows = selected(conn, pipeline, selection, columns, first_read=len(keys) + _ROWS_A_STATEMENT)
+        for key, scope, state, changed, has_changed, row_id in rows:
+            unseen.pop((key, scope if selection.scopes else None), None)
+            if has_changed or (changed and only is not None and row_id not in only):
+                late += bool(changed)
+            else:
+                tally[state, bool(changed)] += 1
+                ids += [row_id] if changed else []
+    else:
+        tally, ids = _tally(conn, conditions(conn, pipeline, selection), changes, counted_as)
+    ids.sort()
+    tally.update({(State.PENDING, changed): tally[_IN_LINE, changed] for changed in (False, True)})
     left_tidied = tally.pop((State.DONE, False), 0) if action == "requeue" else 0
     change = Change(
         pipeline.name,
@@ -152,10 +129,32 @@ def _plan(
         left_running=tally[State.RUNNING, False] + _running_under(conn, pipeline, selection),
         left_tidied=left_tidied,
         unknown_keys=_unknown(conn, pipeline, list(unseen)),
-        sample=sorted(sample),
+        sample=sorted(row.key for row in load_items(conn, ids[-SHOWN:], items.c.key)),
         priority=None if priority is None else priority.word,
+        not_previewed=late,
+        prioritized=tally[_IN_LINE, True],
+        paused=bool(pipeline.paused_at),
     )
-    return change, ids[::-1]
+    return change, ids
+
+
+def _effect(conn: Connection, pipeline: Row, request: Request) -> tuple[ColumnElement[bool], Any]:
+    """Whether the request changes an item, and the state under which to count it."""
+    changes, state, priority = changed_by(conn)[request.action], items.c.state, request.priority
+    if request.action in ("undo", "unskip"):
+        if priority is not None:
+            raise ConfigError("An undo gives each file the priority that it had. Leave the priority out.")
+        return changes, case((changes, from_json(conn, items.c.before_requeue, state)), else_=state)
+    if request.action == "skip":
+        return changes, state
+    if priority is None:
+        return and_(changes, is_in_place(pipeline)), state
+    changes = or_(changes, and_(state == inline(State.PENDING), items.c.priority != priority))
+    if priority is Priority.LOW and request.selection.release:  # A new upload is no redo of what that made.
+        changes = and_(
+            changes, or_(state != inline(State.PENDING), items.c.version == items.c.claimed_version)
+        )
+    return and_(changes, is_in_place(pipeline)), case((IS_IN_LINE, inline(_IN_LINE)), else_=state)
 
 
 def _running_under(conn: Connection, pipeline: Row, selection: Selection) -> int:
@@ -175,19 +174,25 @@ def _running_under(conn: Connection, pipeline: Row, selection: Selection) -> int
 
 
 def _tally(
-    conn: Connection, where: list[ColumnElement[bool]], changes: ColumnElement[bool]
-) -> Counter[tuple[str, bool]]:
-    """Items by state and by whether they would change. One pass with no grouping, which SQLite does by sorting."""
-    counts = [
-        func.count().filter(items.c.state == inline(state), *also)
-        for state in State
-        for also in ((), (changes,))
+    conn: Connection, where: list[ColumnElement[bool]], changes: ColumnElement[bool], counted_as: Any
+) -> tuple[Counter[tuple[str, bool]], list[int]]:
+    """Items by state and by whether they would change, and the ids of those that would.
+
+    The database does this several times as fast as reading a million rows. It is one pass with no grouping,
+    which SQLite does by sorting.
+    """
+    states, listed = [*State, _IN_LINE], func.json_group_array if is_sqlite(conn) else func.json_agg
+    columns = [
+        column
+        for its in (counted_as == inline(state) for state in states)
+        for column in (func.count().filter(its), listed(items.c.id, type_=JSON).filter(its, changes))
     ]
-    found = iter(conn.execute(select(*counts).where(*where)).one())
-    tally: Counter[tuple[str, bool]] = Counter()
-    for state, total, changed in zip(State, found, found, strict=True):
-        tally.update({(state, True): changed, (state, False): total - changed})
-    return tally
+    found = conn.execute(select(*columns).where(*where)).one()
+    tally, ids = Counter[tuple[str, bool]](), list[int]()
+    for state, total, changed in zip(states, found[::2], found[1::2], strict=True):
+        tally.update({(state, True): len(changed or ()), (state, False): total - len(changed or ())})
+        ids += changed or ()
+    return tally, ids
 
 
 def _unknown(conn: Connection, pipeline: Row, listed: list[_Listed]) -> list[str]:
@@ -198,50 +203,37 @@ def _unknown(conn: Connection, pipeline: Row, listed: list[_Listed]) -> list[str
     return [f"{key} ({scope})" if scope else key for key, scope in listed if (key, scope) not in known]
 
 
-def _apply(
-    conn: Connection,
-    pipeline: Row,
-    action: Action,
-    ids: list[int],
-    priority: Priority | None,
-    actor: str,
-    reason: str | None,
-) -> None:
-    kind = {"requeue": "requeued", "skip": "skipped", "undo": "undone"}[action]
-    record_action(conn, pipeline, kind, ids, actor, reason)
-    source, update = SourceSpec.from_json(pipeline.source), items.update().where(among(conn, items.c.id, ids))
-    if action == "requeue":
-        # Ending a wait for a retry is no reason to change a file's priority.
-        as_it_was = case(
-            (items.c.state == inline(State.PENDING), items.c.priority), else_=Priority.NORMAL.value
-        )
-        values = FRESH_START | {"priority": as_it_was if priority is None else priority}
-        values |= {"queued_at": pipeline.now, "updated_at": pipeline.now}
-        values |= {"found_at": func.coalesce(items.c.found_at, items.c.queued_at)}
-        # After several requeues, an undo goes back to before the first.
-        stands = as_json(conn, [items.c.version, *_RESTORED])
-        values["before_requeue"] = case((changed_by(conn)["undo"], items.c.before_requeue), else_=stands)
-        conn.execute(update.values(values))
-        review(conn, pipeline, source.companions, ids)
-    elif action == "undo":
+def _apply(conn: Connection, pipeline: Row, request: Request, ids: list[int]) -> None:
+    action, _, priority, actor, reason = request
+    source, stands = SourceSpec.from_json(pipeline.source), as_json(conn, [items.c.version, *_RESTORED])
+    # After several requeues, an undo goes back to before the first.
+    before_first = case((changed_by(conn)["undo"], items.c.before_requeue), else_=stands)
+
+    def update(ids: list[int], kind: str, detail: str | None, **values: object) -> None:
+        record_action(conn, pipeline, kind, ids, actor, detail)
+        conn.execute(items.update().where(among(conn, items.c.id, ids)).values(values))
+
+    if action == "skip":
+        skipped = OUT_OF_QUEUE | {"state": State.SKIPPED, "error": f"Skipped {signed(actor, reason)}"}
+        return update(ids, "skipped", reason, **skipped, updated_at=pipeline.now, before_requeue=stands)
+    if action != "requeue":
         values = {column.name: from_json(conn, items.c.before_requeue, column) for column in _RESTORED}
-        conn.execute(update.values(before_requeue=None, **values))
+        update(ids, "undone" if action == "undo" else "unskipped", reason, **values, before_requeue=None)
         review(conn, pipeline, source.companions, ids)
         redo_with_new_companions(conn, pipeline, source.companions, ids)
-        if source.tidies:
-            add_todos(conn, pipeline, ids)
-    else:
-        why = f"Skipped {signed(actor, reason)}"
-        update_items(conn, pipeline, ids, state=State.SKIPPED, error=why, before_requeue=None, **OUT_OF_QUEUE)
-
-
-def _stored(conn: Connection, pipeline: Row, id_: str, *also: ColumnElement[bool]) -> dict[str, Any] | None:
-    return conn.execute(
-        select(requests.c.result).filter_by(pipeline_id=pipeline.id, id=id_).where(*also)
-    ).scalar()
-
-
-def _store(conn: Connection, pipeline: Row, id_: str, result: dict[str, Any]) -> None:
-    conn.execute(
-        requests.insert(), {"pipeline_id": pipeline.id, "id": id_, "at": pipeline.now, "result": result}
-    )
+        return add_todos(conn, pipeline, ids) if source.tidies else None
+    if priority is not None:  # Those that already wait keep their time in the queue.
+        in_line = set(conn.scalars(select(items.c.id).where(among(conn, items.c.id, ids), IS_IN_LINE)))
+        detail = f"Now {priority.word}. {reason or ''}".strip()
+        update(sorted(in_line), "prioritized", detail, priority=priority, before_requeue=before_first)
+        ids = [each for each in ids if each not in in_line]
+    # Ending a wait for a retry is no reason to change a file's priority.
+    as_it_was = case((items.c.state == inline(State.PENDING), items.c.priority), else_=Priority.NORMAL.value)
+    anew = FRESH_START | {
+        "priority": as_it_was if priority is None else priority,
+        "queued_at": pipeline.now,
+        "updated_at": pipeline.now,
+        "found_at": func.coalesce(items.c.found_at, items.c.queued_at),
+    }
+    update(ids, "requeued", reason, **anew, before_requeue=before_first)
+    review(conn, pipeline, source.companions, ids)

@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -27,14 +28,16 @@ from batchmap.ledger.db.dialects import (
     is_sqlite,
     matches_regex,
 )
-from batchmap.ledger.db.rows import known_pipeline, with_keys
+from batchmap.ledger.db.rows import IS_PENDING, is_in_place, known_pipeline, with_keys
 from batchmap.ledger.db.schema import batches, executions, items, pipelines, runs
+from batchmap.ledger.db.seeking import latest_runs_of
+from batchmap.ledger.queries.failures import signatures_in
 from batchmap.model import Priority, Reason, State
 from batchmap.records.rows import ItemPage, ItemRecord, Window
-from batchmap.selection import RETRYING, SHOWN, Selection
+from batchmap.selection import RETRYING, SHOWN, UNREADY, Selection
 from batchmap.sources.patterns import alternatives, escape, matcher, pieces
 from batchmap.storage import SERVICES, is_whole
-from batchmap.storage.paths import address_of
+from batchmap.storage.paths import address_of, key_of
 from batchmap.text import composed, printable, sample_lines, spellings, storable, unquoted
 
 # Sets that both databases read as the matcher does, and further ones that at least stand for one character.
@@ -54,6 +57,9 @@ _LARGEST_READ = 50_000
 _BETWEEN = "\x1f"
 # One that its job put off has a time to wait for too, but has not failed.
 HAS_FAILED_BEFORE = and_(items.c.retry_at.is_not(None), items.c.reason.is_distinct_from(inline(Reason.LATER)))
+_KINDS_OF_WAIT = {RETRYING: HAS_FAILED_BEFORE, UNREADY: and_(items.c.awaits.is_not(None), IS_PENDING)}
+# It waits for its turn, and not for a retry.
+IS_IN_LINE = and_(items.c.state == inline(State.PENDING), items.c.retry_at.is_(None))
 # The database cannot count a glob's matches, so they are read, and only this many on each side of the page.
 MOST_MATCHED = 10_000
 
@@ -108,10 +114,11 @@ class KeyGlob:
 
 @built_once
 def changed_by(conn: Connection) -> dict[str, ColumnElement[bool]]:
-    """The items that each action changes. The page has a button for each that would change some."""
+    """The items that each action changes."""
     state, is_pending = items.c.state, items.c.state == inline(State.PENDING)
     # A new version is new work, which no requeue asked for.
     is_same = from_json(conn, items.c.before_requeue, items.c.version) == items.c.version
+    can_go_back = and_(items.c.before_requeue.is_not(None), is_same)
     return {
         "requeue": and_(state != inline(State.RUNNING), or_(~is_pending, items.c.retry_at.is_not(None))),
         "skip": or_(
@@ -119,8 +126,20 @@ def changed_by(conn: Connection) -> dict[str, ColumnElement[bool]]:
             state == inline(State.FAILED),
             items.c.reason.is_not_distinct_from(inline(Reason.OUTSIDE)),
         ),
-        "prioritize": and_(is_pending, items.c.priority != Priority.HIGH.value),
-        "undo": and_(is_pending, items.c.before_requeue.is_not(None), is_same),
+        "undo": and_(is_pending, can_go_back),
+        "unskip": and_(state == inline(State.SKIPPED), items.c.reason.is_(None), can_go_back),
+    }
+
+
+def _offers(conn: Connection, pipeline: Row) -> dict[str, ColumnElement[bool]]:
+    """The items for which the page has each of its buttons."""
+    changes, before = changed_by(conn), partial(from_json, conn, items.c.before_requeue)
+    was_requeued = or_(before(items.c.state) != inline(State.PENDING), before(items.c.retry_at).is_not(None))
+    return changes | {
+        "requeue": and_(changes["requeue"], is_in_place(pipeline)),
+        "undo": and_(changes["undo"], was_requeued),
+        "prioritize": and_(IS_IN_LINE, items.c.priority != Priority.HIGH.value),
+        "reset": and_(IS_IN_LINE, items.c.priority != Priority.NORMAL.value),
     }
 
 
@@ -170,10 +189,10 @@ def keys_meant(conn: Connection, pipeline: Row, names: Collection[str]) -> dict[
 
 
 def keys_like(conn: Connection, pipeline: Row, name: str) -> list[str]:
-    """A few keys that hold the last part of the name, in either letter case."""
+    """A few keys that hold the last part of the name, in either letter case. One more than is shown."""
     part = name.rstrip("/").rpartition("/")[2] or name
     query = select(items.c.key).where(items.c.pipeline_id == pipeline.id, with_text(conn, items.c.key, part))
-    return sorted(conn.execute(query.distinct().limit(SHOWN)).scalars())
+    return sorted(conn.execute(query.distinct().limit(SHOWN + 1)).scalars())
 
 
 def unwrapped(name: str) -> str:
@@ -181,7 +200,8 @@ def unwrapped(name: str) -> str:
     text = name.strip()
     if len(text) > 2 and text[0] == text[-1] and text[0] in "'\"`":
         text = text[1:-1]
-    return address if is_whole(address := address_of(text.removeprefix("./"))) else text.removeprefix("./")
+    text = text.removeprefix("./")
+    return key_of(address) if is_whole(address := address_of(text)) else text
 
 
 def page_of_items(
@@ -199,13 +219,14 @@ def with_whole_keys(conn: Connection, name: str, selection: Selection) -> Select
 
 def as_record(row: Row) -> ItemRecord:
     """From a row that starts with `RECORD_COLUMNS`. By position, since building it by name takes a quarter longer."""
-    key, state, *plain, result, output, awaits, release = row[: len(RECORD_COLUMNS)]
+    key, state, *plain, result, output, awaits, release = row[:15]
     rest: list[Any] = [
         *plain,
         result and json.loads(result),
         output,
         awaits if state == State.PENDING else None,
         release,
+        *(Priority(each).word for each in row[15 : len(RECORD_COLUMNS)]),
     ]
     return ItemRecord(key, State(state), *rest)
 
@@ -249,7 +270,7 @@ def find_runs(conn: Connection, pipeline: Row, run_id: str, dag_id: str | None =
     query = select(runs.c.id).where(runs.c.pipeline_id == pipeline.id, runs.c.name == run_id)
     found = conn.execute(query if dag_id is None else query.where(runs.c.dag_id == dag_id)).scalars().all()
     if not found:
-        latest = select(runs.c.name).where(runs.c.pipeline_id == pipeline.id).order_by(runs.c.id.desc())
+        latest = latest_runs_of(pipeline.id, runs.c.name)
         names = ", ".join(map(repr, conn.execute(latest.limit(3)).scalars()))
         raise NotFound(
             f"The pipeline {pipeline.name!r} has no run {run_id!r}, or it was pruned. "
@@ -273,7 +294,7 @@ def window(conn: Connection, name: str, selection: Selection, *, limit: int, aft
         before=before,
         total=totals["files"],
         is_exact=not totals["uncounted"],
-        actions=[action for action in changed_by(conn) if totals[action] or totals["uncounted"]],
+        actions=[action for action in _offers(conn, pipeline) if totals[action] or totals["uncounted"]],
     )
 
 
@@ -371,21 +392,29 @@ def _candidates(conn: Connection, pipeline: Row, selection: Selection) -> list[C
             ids for number, ids in conn.execute(own) if selection.batch in (None, public_id(conn, number))
         ]
         named.append(among(conn, items.c.id, [item for each in members for item in each]))
-    indexed = [items.c.pipeline_id == pipeline.id, *_standing(selection, lambda column: column)]
+    signatures = signatures_in(conn, pipeline, selection.group) if selection.group else []
+    standing = partial(_standing, conn, selection, signatures)
+    indexed = [items.c.pipeline_id == pipeline.id, *standing(lambda column: column)]
     if not is_sqlite(conn) or not (named or _are_many(conn, select(items.c.id).where(*indexed))):
         return named + indexed
     # SQLite has no statistics. It would sort a million index entries, where reading by id can stop early.
     # Adding 0 or "" to a column keeps it off that column's index.
     unindexed = items.c.pipeline_id + literal_column("0") == pipeline.id
-    return [*named, unindexed, *_standing(selection, lambda column: column + inline(""))]
+    return [*named, unindexed, *standing(lambda column: column + inline(""))]
 
 
-def _standing(selection: Selection, read: Callable[[Column[Any]], Any]) -> list[ColumnElement[bool]]:
+def _standing(
+    conn: Connection, selection: Selection, signatures: Collection[str], read: Callable[[Column[Any]], Any]
+) -> list[ColumnElement[bool]]:
     """The conditions on the state, the failure group and the release."""
-    states = [inline(State(state)) for state in selection.states if state != RETRYING]
+    states = [inline(State(state)) for state in selection.states if state not in _KINDS_OF_WAIT]
     either = [read(items.c.state).in_(states)] if states else []
-    either += [HAS_FAILED_BEFORE] if RETRYING in selection.states else []
-    in_group = [read(items.c.failure_group) == selection.group] if selection.group else []
+    either += [its for word, its in _KINDS_OF_WAIT.items() if word in selection.states]
+    in_group = (
+        [among(conn, read(items.c.failure_group).label("failure_group"), signatures)]
+        if selection.group
+        else []
+    )
     made_by = [read(items.c.release) == selection.release] if selection.release else []
     return [*([or_(*either)] if either else []), *in_group, *made_by]
 
@@ -420,7 +449,7 @@ def _side(
     upwards: bool,
 ) -> list[int]:
     """The ids nearest to `beyond`, above or below it. Every selected item on that side is counted in `totals`."""
-    most, offers = max(MOST_MATCHED if selection.match else 0, limit) + 1, changed_by(conn)
+    most, offers = max(MOST_MATCHED if selection.match else 0, limit) + 1, _offers(conn, pipeline)
     columns: list[Any] = [items.c.key, *(changes.label(action) for action, changes in offers.items())]
     found = selected(conn, pipeline, selection, columns, after=beyond, first_read=most, upwards=upwards)
     rows = list(islice(found, most))

@@ -13,9 +13,10 @@ from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import Row, count_rows
-from batchmap.ledger.db.rows import known_pipeline, load_items, with_keys
+from batchmap.ledger.db.dialects import among
+from batchmap.ledger.db.rows import known_pipeline, load_items, output_addresses, with_keys
 from batchmap.ledger.db.schema import batches, events, executions, items, runs, sources
-from batchmap.ledger.queries.health import backlog_of, limits_of
+from batchmap.ledger.queries.failures import group_with
 from batchmap.ledger.queries.history import execution_records
 from batchmap.ledger.queries.selecting import (
     RECORD_COLUMNS,
@@ -25,6 +26,7 @@ from batchmap.ledger.queries.selecting import (
     unwrapped,
 )
 from batchmap.ledger.queries.status import awaiting_retry
+from batchmap.ledger.queries.survey import Survey, limits_of
 from batchmap.ledger.queries.todos import whereabouts
 from batchmap.ledger.work.companions import in_another_case, lacking
 from batchmap.ledger.work.lanes import AGE, IS_NEW, QUEUE_ORDER, in_lane, waiting_lanes
@@ -35,9 +37,10 @@ from batchmap.model import Doubt, Priority, Reason, State
 from batchmap.policy.packing import Entitlement, forecast
 from batchmap.records.status import files_in_a_job
 from batchmap.records.story import Chapter, Event, Story
-from batchmap.selection import SHOWN, check_text
+from batchmap.selection import SHOWN, as_stored, check_text
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage import is_whole
+from batchmap.storage.paths import address_of
 
 _MOST_EVENTS = 100
 
@@ -105,7 +108,7 @@ class _Counter:
 
 
 def why(conn: Connection, name: str, key: str) -> Story:
-    check_text(key, "The key")
+    check_text(key := as_stored(key), "The key")
     if not key.strip():
         raise ConfigError("The key is empty. Give a file's name, path or URI.")
     pipeline = known_pipeline(conn, name)
@@ -120,30 +123,36 @@ def why(conn: Connection, name: str, key: str) -> Story:
         paused=bool(pipeline.paused_at),
     )
     keys = keys_meant(conn, pipeline, [key]).get(key, [])
+    if not keys and (keys := _leading_to(conn, pipeline, unwrapped(key))):
+        story = replace(story, asked_for=unwrapped(key))
     if len(keys) > 1:
-        return replace(story, absence="ambiguous", candidates=keys[:SHOWN])
+        return replace(story, absence="ambiguous", candidates=keys[:SHOWN], more_candidates=len(keys[SHOWN:]))
     if not keys:
         key = unwrapped(key)
         can_tell = is_whole(key) or source.companions.is_companion(key)
-        absence = source.absence_of(key) if can_tell else "unknown name"
-        return replace(story, key=key, absence=absence, candidates=keys_like(conn, pipeline, key))
+        absence = source.absence_of(address_of(key)) if can_tell else "unknown name"
+        like = keys_like(conn, pipeline, key)
+        return replace(
+            story, key=key, absence=absence, candidates=like[:SHOWN], more_candidates=len(like[SHOWN:])
+        )
     same = with_keys(conn, pipeline, keys)
-    query = select(
-        *RECORD_COLUMNS,
-        items.c.id,
-        items.c.batch_id,
-        items.c.reason,
-        items.c.found_at,
-        items.c.failure_group,
-        items.c.priority,
-        items.c.served,
-        items.c.doubt,
-    ).where(same)
+    rest = ("id", "batch_id", "reason", "found_at", "failure_group", "priority", "served", "doubt")
+    query = select(*dict.fromkeys([*RECORD_COLUMNS, *(items.c[each] for each in rest)])).where(same)
     rows = conn.execute(query.order_by(items.c.id.desc()).limit(SHOWN)).all()
     chapters = [_chapter(conn, pipeline, row) for row in rows]
     return replace(
         story, key=keys[0], chapters=chapters, earlier_chapters=count_rows(conn, items, same) - len(rows)
     )
+
+
+def _leading_to(conn: Connection, pipeline: Row, address: str) -> list[str]:
+    """The keys of the files that were moved to the address, or whose output it is or lies in."""
+    made = (
+        items.c.output.is_not(None),
+        among(conn, items.c.output, output_addresses(f"{address}/") + output_addresses(address)),
+    )
+    own = select(items.c.key).where(items.c.pipeline_id == pipeline.id)
+    return sorted(conn.scalars(own.where(items.c.moved_to == address).union(own.where(*made))))
 
 
 def _chapter(conn: Connection, pipeline: Row, item: Row) -> Chapter:
@@ -188,7 +197,7 @@ def _chapter(conn: Connection, pipeline: Row, item: Row) -> Chapter:
         runs_away=runs_away,
         reason=item.reason and Reason(item.reason),
         priority=Priority(item.priority),
-        failure_group=item.failure_group,
+        failure_group=item.failure_group and group_with(conn, pipeline, item.failure_group),
         lacks=lacks,
         spent=spent,
         made_nothing=item.doubt == Doubt.EMPTY,
@@ -244,7 +253,7 @@ def _position(conn: Connection, pipeline: Row, item_id: int) -> tuple[int | None
         return None, None
     known = limits_of(pipeline)
     limits = known or Limits()
-    files, size, _ = backlog_of(conn, pipeline) if limits.max_bytes_per_job else (0, 0, 0)
+    files, size, _ = Survey(conn, pipeline).backlogs[pipeline.id] if limits.max_bytes_per_job else (0, 0, 0)
     per_job = files_in_a_job(limits, files, size)
     counter = _Counter(conn, pipeline, per_job)
     # The next run has an interval of its own, to which no lane belongs yet.

@@ -22,8 +22,8 @@ def releases(books, selection=ALL):
 
 
 def rows(books):
-    """All but what only remembers a requeue."""
-    columns = [column for column in items.c if column.name != "found_at"]
+    """All but what only remembers a requeue or a skip."""
+    columns = [column for column in items.c if column.name not in ("found_at", "before_requeue")]
     return books.ledger.read(lambda conn: conn.execute(select(*columns).order_by(items.c.id)).all())
 
 

@@ -172,7 +172,7 @@ def test_inspecting_creates_no_ledger(ledger_url, tmp_path):
         ({"until": "0001-01-01T00:00+09:00"}, "neither an age nor a time"),
         ({"match": "a" * 3000}, "Shorten it"),
         ({"error": "a\x00"}, "not text"),
-        ({"keys": ["caf\udce9"]}, "not text"),
+        ({"keys": ["caf\ud800"]}, "not text"),
     ],
 )
 def test_bad_filters(typed, message):
