@@ -43,7 +43,7 @@ def measure() -> Iterator[str]:
             return name == XARGS or f"{FILES:,} done".encode() in done.stdout
 
         rivals = {name: Rival(lambda name=name: did_all(name), True, forget) for name in _LINES}
-        times = race(rivals, rounds=2, warm=False)
+        times = race(rivals, warm=False)
     work = f"{FILES:,} no-op local files, `batchmap run --drain`"
     yield faster(work, times, PARALLEL, 2)
     yield within(work, times, XARGS, 2)

@@ -5,6 +5,7 @@ import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from itertools import pairwise
 
 import pytest
 from sqlalchemy import create_engine, text
@@ -74,16 +75,18 @@ def test_a_task_does_all_its_work_on_one_connection_and_never_lets_go_of_its_loc
 
 
 def test_a_file_costs_one_round_trip(postgres, tmp_path):
-    account, trips = Account(postgres), []
-    for name, files in {"warm": 1, "few": 20, "many": 120}.items():
-        runner = InTask(lambda item: item.out.write_text("TEA"), output=f"{tmp_path}/out/{name}/{{name}}")
-        runner.poll_interval *= 60  # No heartbeat falls into the count.
-        pipeline = pipeline_of(account, tmp_path / name, files, runner, files_per_job=files, max_jobs_limit=1)
-        (batch,) = claimed(pipeline)
-        with counted() as seen:
-            assert drive([pipeline.steps().driver(batch)])[0].done == files
+    trips = []
+
+    def shout(item):
         trips.append(seen.trips)
-    assert 100 <= trips[2] - trips[1] <= 105  # Settling reads a page for about every sixty files.
+        item.out.write_text("TEA")
+
+    runner = InTask(shout, output=f"{tmp_path}/out/{{name}}")
+    runner.poll_interval *= 60  # No heartbeat falls into the count.
+    pipeline = pipeline_of(Account(postgres), tmp_path / "in", 20, runner, files_per_job=20, max_jobs_limit=1)
+    with counted() as seen:
+        assert pipeline.run().done == 20
+    assert [later - earlier for earlier, later in pairwise(trips)] == [1] * 19
 
 
 @pytest.mark.long
