@@ -277,8 +277,6 @@ class Ending:
     output: str | None = None
     # False if it was stopped while it still waited for a machine.
     started: bool = True
-    # The container image, from a service that knows it only once the execution runs.
-    image: str | None = None
     # When it ended, if the runner can tell. It may be read long afterwards.
     at: datetime | None = None
 
