@@ -28,6 +28,8 @@ BENCHMARKS = {
     "download-s3": "benchmarks.transfers:download_s3",
     "upload-gcs": "benchmarks.transfers:upload_gcs",
     "upload-s3": "benchmarks.transfers:upload_s3",
+    "small-files": "benchmarks.small_files:all_new",
+    "small-files-new": "benchmarks.small_files:few_new",
     "sftp": "benchmarks.sftp:measure",
     "tidying": "benchmarks.tidying:measure",
     "run": "benchmarks.run_command:measure",
