@@ -6,8 +6,7 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -39,19 +38,6 @@ class Message(NamedTuple):
     attributes: Mapping[str, str]
     # In seconds since the epoch.
     published: float
-
-
-@dataclass(frozen=True)
-class Description:
-    # None if it was deleted.
-    topic: str | None
-    filter: str
-    # How long it may go unused before it is deleted. None for ever.
-    expires_after: timedelta | None
-    # False if it pushes, or writes to BigQuery or Cloud Storage, or was detached from its topic.
-    can_be_pulled: bool
-    # Whether a message that is given back comes again late, or in the end goes to a dead-letter topic.
-    penalizes_returns: bool = False
 
 
 class Subscription:
@@ -109,30 +95,18 @@ class Subscription:
             self._client.seek({"subscription": self.name, "time": moment}, **self._patiently())
 
     def acknowledge(self, messages: Sequence[Message]) -> None:
-        with self._explained("acknowledge messages of"):
-            for request in self._requests(messages):
-                self._client.acknowledge(request, **self._patiently())
+        self._send("acknowledge", "acknowledge messages of", messages)
 
     def hold(self, messages: Sequence[Message], seconds: int) -> None:
         """Keep them from being delivered again for so long from now. 0 gives them back, and 600 s is the most."""
-        with self._explained("hold or give back messages of"):
-            for request in self._requests(messages):
-                request["ack_deadline_seconds"] = seconds
-                self._client.modify_ack_deadline(request, **self._patiently())
-
-    def describe(self) -> Description:
-        with self._explained("describe", "roles/pubsub.viewer"):
-            found = self._client.get_subscription({"subscription": self.name}, **self._patiently())
-        sends = (
-            found.push_config.push_endpoint,
-            found.bigquery_config.table,
-            found.cloud_storage_config.bucket,
+        self._send(
+            "modify_ack_deadline", "hold or give back messages of", messages, ack_deadline_seconds=seconds
         )
-        topic = None if found.topic == "_deleted-topic_" else found.topic
-        # No policy means the default, and a policy with no time means never.
-        ttl: Any = found.expiration_policy.ttl if "expiration_policy" in found else timedelta(days=31)
-        penalizes = "retry_policy" in found or bool(found.dead_letter_policy.dead_letter_topic)
-        return Description(topic, found.filter, ttl or None, not (any(sends) or found.detached), penalizes)
+
+    def describe(self) -> Any:
+        """The service's `Subscription` resource."""
+        with self._explained("describe", "roles/pubsub.viewer"):
+            return self._client.get_subscription({"subscription": self.name}, **self._patiently())
 
     def may_consume(self) -> bool:
         """Asks without taking a message."""
@@ -161,9 +135,11 @@ class Subscription:
         )
         return SubscriberClient(transport=transport)
 
-    def _requests(self, messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
-        for some in chunks(messages, _IDS_A_REQUEST):
-            yield {"subscription": self.name, "ack_ids": [message.ack_id for message in some]}
+    def _send(self, method: str, verb: str, messages: Sequence[Message], **fields: int) -> None:
+        with self._explained(verb):
+            for ids in chunks([message.ack_id for message in messages], _IDS_A_REQUEST):
+                request = {"subscription": self.name, "ack_ids": ids, **fields}
+                getattr(self._client, method)(request, **self._patiently())
 
     def _patiently(self) -> dict[str, Any]:
         from google.api_core.retry import Retry

@@ -7,8 +7,9 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
-from batchmap.clouds.pubsub import MOST_A_PULL, Message, Unanswered
+from batchmap.clouds.pubsub import MOST_A_PULL, Message, Subscription, Unanswered
 from batchmap.core.discovery import Discoverer
 from batchmap.errors import BatchmapError
 from batchmap.ledger.work import listings, rechecks, recording
@@ -43,16 +44,19 @@ class Announcements:
         self._found = Discovery()
         self._problem: str | None = None
         self._stop_at = time.monotonic() + _SECONDS_A_RUN
-        subscription = source.subscription(self._host)
-        assert subscription
-        self._subscription = subscription
+        # Why the names did not all get through, so that a listing must find the rest.
+        self._cut_short: Relist | None = None
+        self._subscription = cast(Subscription, source.subscription(self._host))
 
     def run(self) -> Discovery:
         found = self._found
         self._discoverer.periods_due()  # A message can be assigned only to a period that is recorded.
-        cut_short = self._take_due_names() or self._take_messages()
+        for _ in self._steps():
+            if time.monotonic() > self._stop_at:
+                self._cut_short = Relist.FLOOD
+                break
         listing = self._ledger.write(rechecks.begin_recheck, self._listing)
-        why = self._ledger.write(rechecks.decide_relist, listing, self._problem) or cut_short
+        why = self._ledger.write(rechecks.decide_relist, listing, self._problem) or self._cut_short
         log.info("%s, %s new. %s", count(found.messages, "message"), found.new, found.dropped_note)
         if self._problem:
             log.warning("%s", self._problem)
@@ -64,47 +68,35 @@ class Announcements:
         listed = replace(self._discoverer, listing=listing).run(self._discoverer.source, announced=found)
         self._ledger.write(rechecks.finish_relist, listing, why)
         # A dated pattern's listing leaves out old periods, whose late files only a message reveals.
-        if cut_short is Relist.FLOOD and not (listing.period.pattern or listed.unlisted):
+        if self._cut_short is Relist.FLOOD and not (listing.period.pattern or listed.unlisted):
             # The run began `_SECONDS_A_RUN` before the listing, which allows for clocks that differ.
             with suppress(BatchmapError):  # At worst later runs pull them.
                 self._subscription.discard_before(self._listing.started_at)
         return listed
 
-    def _take_due_names(self) -> Relist | None:
-        """Why a listing must find the rest, if it must."""
+    def _steps(self) -> Iterator[None]:
         while keys := self._ledger.read(rechecks.names_due, self._listing, MOST_A_PULL):
-            if time.monotonic() > self._stop_at:
-                return Relist.FLOOD
             self._recheck(keys)
-        return None
-
-    def _take_messages(self) -> Relist | None:
-        """Why a listing must find the rest, if it must."""
-        try:
-            for messages in self._replies():
-                self._take(messages)
-                if time.monotonic() > self._stop_at:
-                    return Relist.FLOOD
-        except Unanswered:
-            return Relist.SILENCE
-        return None
+            yield
+        yield from map(self._take, self._replies())
 
     def _replies(self) -> Iterator[list[Message]]:
         """To hear that none is left takes 20 s. A woken run launches instead, since its waker listens on."""
         cause = self._listing.run and Cause.of_run(self._listing.run.id)
         try:
             if cause in (None, Cause.UPLOAD, Cause.MESSAGES):
-                messages: list[Message] = []
                 for messages in self._subscription.drain():
                     yield messages
                     if cause and self._found.new:
                         break
-                if not (cause and self._found.new and len(messages) >= _MANY):
+                else:
+                    return
+                if len(messages) < _MANY:
                     return
             with suppress(Unanswered):
                 yield from self._subscription.drain(_BRIEFLY)
         except Unanswered:
-            raise
+            self._cut_short = Relist.SILENCE
         except BatchmapError as error:
             self._problem = str(error)
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from batchmap.clouds import commands
-from batchmap.clouds.pubsub import Description, Subscription
+from batchmap.clouds.pubsub import Subscription
 from batchmap.errors import Denied, NotThere
 from batchmap.host import Host
 from batchmap.records.checks import Check, Result
@@ -16,6 +18,7 @@ from batchmap.sources.patterns import TEMPLATE, Pattern
 from batchmap.storage import parse, service_of
 from batchmap.text.times import show_duration
 
+_DELETED = "_deleted-topic_"
 _NEVER = "--expiration-period=never"
 _AGENT = "@gs-project-accounts.iam.gserviceaccount.com"
 _PUBLISHERS = {"roles/pubsub.publisher", "roles/pubsub.editor", "roles/pubsub.admin"}
@@ -44,39 +47,41 @@ def check_events(source: Files, host: Host) -> Iterator[Check]:
     else:
         refused = f"This account may not pull from {name}{'' if found else ', or it does not exist'}."
         yield Check("subscription", Result.FAILED, refused, grant("roles/pubsub.subscriber"))
-    if found:
+    if found and found.topic == _DELETED:
+        yield Check(
+            "subscription",
+            Result.FAILED,
+            "Its topic was deleted, so it gets no messages.",
+            _anew(name, "TOPIC"),
+        )
+    elif found:
         yield from _check_settings(name, found)
-    if found and found.topic:
         yield from _check_notification(source, host, subscription, found.topic)
 
 
-def _check_settings(name: str, found: Description) -> Iterator[Check]:
-    anew = f"{_gcloud('pubsub', 'subscriptions', 'delete', name)} && {_create(name, found.topic or 'TOPIC')}"
-    if not found.topic:
-        yield Check("subscription", Result.FAILED, "Its topic was deleted, so it gets no messages.", anew)
-    elif not found.can_be_pulled:
+def _check_settings(name: str, found: Any) -> Iterator[Check]:
+    update = partial(_gcloud, "pubsub", "subscriptions", "update", name)
+    sinks = (found.push_config.push_endpoint, found.bigquery_config.table, found.cloud_storage_config.bucket)
+    if found.detached or any(sinks):
         text = (
             "It sends its messages elsewhere, or was detached. Give PubSub() a pull subscription of its own."
         )
         yield Check("subscription", Result.FAILED, text, _create("NEW_NAME", found.topic))
     if found.filter:
         text = f"It has the filter {found.filter}. A file whose message that leaves out waits for relist=."
-        yield Check("subscription", Result.WARNING, text, anew)
-    if found.penalizes_returns:
+        yield Check("subscription", Result.WARNING, text, _anew(name, found.topic))
+    if "retry_policy" in found or found.dead_letter_policy.dead_letter_topic:
         text = (
             "It has a retry policy or a dead-letter topic. A waker looks at messages and gives them back, so they "
             "would come late or not at all, and their files would wait for relist=."
         )
-        clear = ("--clear-retry-policy", "--clear-dead-letter-policy")
         yield Check(
-            "subscription", Result.WARNING, text, _gcloud("pubsub", "subscriptions", "update", name, *clear)
+            "subscription", Result.WARNING, text, update("--clear-retry-policy", "--clear-dead-letter-policy")
         )
-    if found.expires_after:
-        unused = show_duration(found.expires_after.total_seconds())
-        text = f"It is deleted after {unused} without use, as when the DAG is paused."
-        yield Check(
-            "subscription", Result.WARNING, text, _gcloud("pubsub", "subscriptions", "update", name, _NEVER)
-        )
+    # No policy means the default, and a policy with no time means never.
+    if ttl := found.expiration_policy.ttl if "expiration_policy" in found else timedelta(days=31):
+        text = f"It is deleted after {show_duration(ttl.total_seconds())} without use, as when the DAG is paused."
+        yield Check("subscription", Result.WARNING, text, update(_NEVER))
 
 
 def _check_notification(source: Files, host: Host, subscription: Subscription, topic: str) -> Iterator[Check]:
@@ -145,6 +150,10 @@ def _check_publisher(subscription: Subscription, topic: str, bucket: str) -> Che
 
 def _create(name: str, topic: str) -> str:
     return _gcloud("pubsub", "subscriptions", "create", name, f"--topic={topic}", _NEVER)
+
+
+def _anew(name: str, topic: str) -> str:
+    return f"{_gcloud('pubsub', 'subscriptions', 'delete', name)} && {_create(name, topic)}"
 
 
 def _gcloud(*words: str) -> str:

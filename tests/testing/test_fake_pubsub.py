@@ -84,9 +84,12 @@ def test_messages_are_dropped_repeated_and_shuffled(pubsub, subscription):
 
 
 def test_a_subscription_is_described_denied_and_deleted(pubsub, subscription):
-    assert subscription.describe().expires_after == timedelta(days=31)
+    assert subscription.describe().expiration_policy.ttl == timedelta(days=31)
     pubsub.create_subscription(NAME, TOPIC, expirationPolicy={})
-    assert (subscription.describe().topic, subscription.describe().expires_after) == (TOPIC, None)
+    assert (subscription.describe().topic, subscription.describe().expiration_policy.ttl) == (
+        TOPIC,
+        timedelta(0),
+    )
     assert subscription.may_consume()
     pubsub.deny(NAME)
     assert not subscription.may_consume()
