@@ -24,7 +24,7 @@ from batchmap.text import storable
 __all__ = ["Ledger", "NotFound"]
 
 _EVERYTHING = Selection()
-_LONG_RESULTS_A_READ = 100
+_LONG_RESULTS_A_READ = 50
 
 
 class Ledger(Database):

@@ -86,7 +86,7 @@ class Window(ItemPage):
     total: int
     # If not, there are at least `before` and `total`.
     is_exact: bool
-    # Of requeue, skip, prioritize and undo, those that may change something in the whole selection.
+    # Of requeue, skip, undo, unskip, prioritize and reset, those that may change something in the whole selection.
     actions: list[str]
 
 

@@ -4,6 +4,8 @@ from datetime import UTC, datetime
 from functools import partial
 from itertools import count
 
+import pytest
+
 from batchmap import Files, InTask, Ledger, Pipeline
 from batchmap.host import HandOff
 from batchmap.ledger.queries import outlook, status
@@ -25,6 +27,7 @@ def begin(url):
             ledger.write(results.owe, name, Run("first", name), CONSUMERS)
 
 
+@pytest.mark.long
 def test_runs_and_pages_cost_no_more_with_five_times_the_history(ledger_url, tmp_path):
     (folder := tmp_path / "in").mkdir()
     pipeline = Pipeline("clips", source=Files(folder), runner=InTask(lambda item: 1), ledger=ledger_url)

@@ -52,3 +52,18 @@ def test_a_large_run_stays_out_of_xcom(run, world, expand):
     assert not expand or [each.xcoms["return_value"] for each in result.instances("load_one")] == [
         Path(key).name for key in keys
     ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", [1, 30_000])
+def test_each_mapped_task_reads_only_its_own_result(airflow, world, size):
+    names = [Path(key).name for key in world.add(2, script="x" * size)]
+    env = {"ROOT": str(world.root), "BATCHMAP_LEDGER": world.ledger_url}
+    result = airflow.run(DAG.with_name("own_results.py"), env=env)
+    assert result.ok, result.log
+
+    def returned(task):
+        return [each.xcoms["return_value"] for each in result.instances(task)]
+
+    assert returned("one") == returned("grouped.one") == [[name, 1] for name in names]
+    assert returned("among_all") == [[0, "list"], [1, "list"]]
