@@ -37,7 +37,7 @@ _COLUMNS = {
     runs: "id name started_at discovered_at claimed_at new_items",
     batches: "id run_id claimed_at lease_until members unfinished done",
     executions: "token batch_id members created_at sent_at ended_at cleared_at handle log_url outcome",
-    items: "id key version size modified_at queued_at updated_at state batch_id attempts error failure_group",
+    items: "id key version size modified_at queued_at updated_at state batch_id attempts error failure_group release",
     events: "item_id at kind version size token seconds detail",
 }
 _SHARED: dict[object, dict[str, object]] = {
@@ -56,6 +56,11 @@ def key_of(number: int) -> str:
 
 def run_id(hour: int) -> str:
     return f"scheduled__hour-{hour:03}"
+
+
+def release_of(hour: int) -> str:
+    """Ten releases, each with a tenth of the files."""
+    return f"v{hour * 10 // RUNS}"
 
 
 def _error(key: str, kind: int) -> str:
@@ -112,6 +117,7 @@ def build(url: str, size: int = 1_000_000) -> None:
 
 def _add_run(conn: Connection, hour: int, start: datetime, numbers: range, last_worked: float) -> None:
     began, ended = (f"{start + timedelta(minutes=m):%Y-%m-%d %H:%M:%S.%f}" for m in (0, 20))
+    release = release_of(hour)
     rows: dict[object, list[tuple[object, ...]]] = defaultdict(list)
     rows[runs].append((hour + 1, run_id(hour), began, began, began, len(numbers)))
     for first in range(0, len(numbers), FILES_PER_JOB):
@@ -127,14 +133,14 @@ def _add_run(conn: Connection, hour: int, start: datetime, numbers: range, last_
             )
             found = (number, key, version, size, began, began)
             if not worked:
-                rows[items].append((*found, began, "pending", None, 0, None, None))
+                rows[items].append((*found, began, "pending", None, 0, None, None, None))
             elif number in failed:
                 kind = number // FAILS_ONE_IN % len(_ERRORS)
                 error = _error(key, kind)
-                rows[items].append((*found, ended, "failed", batch, 3, error, group_id(kind)))
+                rows[items].append((*found, ended, "failed", batch, 3, error, group_id(kind), release))
                 rows[events] += [(number, ended, "failed", version, size, token, None, error)] * 3
             else:
-                rows[items].append((*found, ended, "done", batch, 0, None, None))
+                rows[items].append((*found, ended, "done", batch, 0, None, None, release))
                 rows[events].append((number, ended, "done", version, size, token, 42.5, None))
         if worked:
             rows[batches].append((batch, hour + 1, began, ended, members, failed, len(members) - len(failed)))

@@ -7,7 +7,9 @@ Commands are timed as whole processes, start-up included. CPU is ours alone, wit
 
 from __future__ import annotations
 
+import html
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,12 +24,15 @@ from urllib.parse import urlencode
 import click
 from werkzeug.test import Client
 
+from batchmap import Ledger
+from batchmap.selection import Selection
 from batchmap.web.charts import SPANS
 from batchmap.web.standalone import local_app
 from benchmarks.big_ledger import NAME, build, fail_everything, group_id, key_of, run_id
 from deployment import Postgres
 
 BATCHMAP = str(Path(sys.executable).with_name("batchmap"))
+RELEASE = "v3"
 LOOKING_SECONDS = 1
 REQUEUE_SECONDS = 5
 # A child's peak memory starts from its parent's, so a small parent stands in between.
@@ -53,6 +58,7 @@ def commands(size: int) -> dict[str, list[str]]:
         "glob, empty set": ["--match", "*[xyz].mp4"],
         "error, no match": ["--error", "disk full"],
         "until, no match": ["--until", "2001-01-01"],
+        "one release": ["--release", RELEASE],
         "one run": ["--run", run_id(100)],
         "all filters, no match": ["--state", "done", "--match", "*.mp4", "--since", "60d", "--error", "x"],
     }
@@ -91,6 +97,7 @@ def pages(size: int) -> dict[str, str]:
         "search, no match": page("/files", q="nowhere"),
         "files, oldest page": page("/files", after="60"),
         "files, done": page("/files", state="done"),
+        "files, one release": page("/files", release=RELEASE),
         "search, all match": page("/files", q="camera"),
         "search, glob": page("/files", q="*.mp4"),
         "story": page("/file", key=key_of(size)),
@@ -98,6 +105,7 @@ def pages(size: int) -> dict[str, str]:
         "runs": page("/runs"),
         "timeline": page("/run", id=run_id(100)),
         "requeue preview, failed": page("/requeue", state="failed"),
+        "requeue preview, one release": page("/requeue", release=RELEASE),
         "requeue preview, all": page("/requeue", all="1"),
     }
 
@@ -139,9 +147,35 @@ def benchmark(url: str, size: int, repeats: int) -> bool:
     client = Client(local_app(url))
     looks = {label: partial(batchmap, *arguments) for label, arguments in commands(size).items()}
     looks |= {f"web: {label}": partial(get, path) for label, path in pages(size).items()}
+    ledger, of_release = Ledger(url), Selection(release=RELEASE)
+    looks["Python: status"] = partial(ledger.status, NAME)
+    looks["Python: items, one release"] = partial(ledger.items, NAME, of_release)
     met = [measure(label, look, LOOKING_SECONDS, repeats) for label, look in looks.items()]
     measure_export(url, "--limit", str(min(size // 10, 100_000)))
     measure_export(url)
+
+    def confirm(action: str) -> None:
+        """The preview, and its form."""
+        path = f"/pipelines/{NAME}/{action}?release={RELEASE}"
+        ticket = re.findall(r'name="ticket" value="([^"]+)"', client.get(path).text)[0]
+        answer = client.post(path, data={"ticket": html.unescape(ticket)}, follow_redirects=True)
+        if answer.status_code != 200:
+            raise click.ClickException(f"{path} answered {answer.status}.")
+
+    by_command = partial(batchmap, "requeue", NAME, "--release", RELEASE, "--yes")
+    in_python = partial(ledger.requeue, NAME, of_release, actor="benchmark")
+    rollbacks = {
+        "": (by_command, partial(by_command, "--undo")),
+        "Python: ": (in_python, partial(in_python, undo=True)),
+        "web: ": (partial(confirm, "requeue"), partial(confirm, "undo")),
+    }
+    waiting = ledger.counts(NAME)["pending"]
+    for interface, (change, undo) in rollbacks.items():
+        met.append(measure(f"{interface}requeue one release", change, REQUEUE_SECONDS, 1))
+        assert ledger.counts(NAME)["pending"] >= waiting + size // 11
+        met.append(measure(f"{interface}undo that", undo, REQUEUE_SECONDS, 1))
+        assert ledger.counts(NAME)["pending"] == waiting
+    ledger.disconnect()
 
     def requeue(*filters: str) -> None:
         click.echo(

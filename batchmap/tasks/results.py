@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from batchmap.pipeline import Pipeline
 from batchmap.records.rows import Finished
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from batchmap.core.steps import Steps
     from batchmap.model import Run
 
-Answer = TypeVar("Answer")
 # Characters of JSON. Anything larger is not shown in XCom.
 _LARGEST_XCOM = 48_000
 # Nor is JSON that XCom may refuse or change: names that it reads as a class's, NUL, and numbers over 64 bits.
@@ -35,8 +34,6 @@ def finished(pipeline: Pipeline, **operator_arguments: Any) -> Callable[..., Any
 
     def finished() -> object:
         """Hand on the files that this run finished."""
-        from batchmap.ledger.work import results
-
         task = compat.get_current_context()["task"]
         if not task.upstream_task_ids:
             raise compat.AirflowFailException(
@@ -47,7 +44,7 @@ def finished(pipeline: Pipeline, **operator_arguments: Any) -> Callable[..., Any
         steps.collect(
             run, current_consumers(pipeline), most=steps.host.max_batches if is_mapped_over else None
         )
-        lengths = _read(steps, run, results.lengths_handed_on)
+        lengths = steps.result_lengths(run)
         if len(lengths) + sum(lengths.values()) <= _LARGEST_XCOM and _fits_xcom(
             done := list(steps.results(run).values())
         ):
@@ -108,22 +105,15 @@ class _AsExpanded(Sequence[Finished]):
         return len(self.items)
 
     def __getitem__(self, index: Any) -> Any:
-        from batchmap.ledger.work import results
-
         if isinstance(index, slice):
             return list(self)[index]
-        if (entry := _read(self.steps, self.run, results.one_handed_on, self.items[index])) is None:
+        if (entry := self.steps.result(self.run, self.items[index])) is None:
             raise compat.AirflowSkipException("Another run hands on this file's latest result.")
         return entry
 
     def __iter__(self) -> Iterator[Finished]:
         done, own = self.steps.results(self.run), set(self.items)
         return (each for id_, each in done.items() if id_ in own or (each.scope, each.key) in own)
-
-
-def _read(steps: Steps, run: Run, query: Callable[..., Answer], *args: object) -> Answer:
-    with steps.ledger as ledger:
-        return ledger.read(query, steps.pipeline.name, run, *args)
 
 
 def _fits_xcom(done: list[Finished]) -> bool:
