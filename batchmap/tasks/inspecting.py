@@ -41,17 +41,13 @@ def connect() -> bool:
             conn.exec_driver_sql("SELECT 1 FROM variable LIMIT 1")
     except Exception:  # Each driver has errors of its own.
         if not compat.AIRFLOW_3:
-            _forget_on_airflow_2()
+            configuration = import_module("airflow.configuration")
+            configuration.DEFAULT_SECRETS_SEARCH_PATH.remove("airflow.secrets.metastore.MetastoreBackend")
+            configuration.secrets_backend_list[:] = configuration.initialize_secrets_backends()
         return False
     # Outside a task, Airflow 3 reads its own database only in a process that says it is a server.
     os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
     return True
-
-
-def _forget_on_airflow_2() -> None:
-    configuration = import_module("airflow.configuration")
-    configuration.DEFAULT_SECRETS_SEARCH_PATH.remove("airflow.secrets.metastore.MetastoreBackend")
-    configuration.secrets_backend_list[:] = configuration.initialize_secrets_backends()
 
 
 class Deployed(NamedTuple):

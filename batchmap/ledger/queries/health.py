@@ -185,8 +185,7 @@ def _last_listing(survey: Survey) -> Findings:
 
 
 def _unlisted_periods(survey: Survey) -> Findings:
-    recent = survey.recent_runs.values()
-    used = [next((run.source_id for run in its if run.source_id), 0) for its in recent]
+    used = [next((run.source_id for run in its if run.source_id), 0) for its in survey.recent_runs.values()]
     failing = select(periods.c.pipeline_id, periods.c.error, periods.c.was_listed).where(
         among(survey.conn, periods.c.source_id, used), periods.c.error.is_not(None)
     )
@@ -266,16 +265,18 @@ def _companions(survey: Survey) -> Findings:
     is_spent = exists().where(
         companions.c.pipeline_id == items.c.pipeline_id, companions.c.key == items.c.awaits
     )
-    first = select(items.c.id).where(*awaiting(survey.each.id)).order_by(items.c.queued_at, items.c.key)
-    ids = [id_ for _, id_ in survey.values(first.limit(1)) if id_]
-    query = select(items.c.pipeline_id, items.c.key, items.c.awaits, is_spent)
-    for id_, key, awaits, spent in survey.conn.execute(query.where(among(survey.conn, items.c.id, ids))):
-        title = (
-            f"Waiting for companions: {count(survey.backlogs[id_].unready, 'file')}. {key} waits for "
-            f"{(awaits or '').rpartition('/')[2]}{' to be written anew' if spent else ''}."
-            f"{survey.sources[id_].companions.hint(awaits or '')} The state unready selects them."
-        )
-        yield survey.by_id[id_], _warning("companions", title)
+    first = select(items.c.id).where(*awaiting(survey.each.id)).order_by(items.c.queued_at, items.c.key).limit(1)
+    query = select(items.c.pipeline_id, items.c.key, items.c.awaits, is_spent).where(
+        among(survey.conn, items.c.id, [id_ for _, id_ in survey.values(first) if id_])
+    )
+    for id_, key, awaits, spent in survey.conn.execute(query):
+        if awaits:  # It may have got its companion just now.
+            title = (
+                f"Waiting for companions: {count(survey.backlogs[id_].unready, 'file')}. {key} waits for "
+                f"{awaits.rpartition('/')[2]}{' to be written anew' if spent else ''}."
+                f"{survey.sources[id_].companions.hint(awaits)} The state unready selects them."
+            )
+            yield survey.by_id[id_], _warning("companions", title)
 
 
 def _blocked(survey: Survey) -> Findings:
@@ -411,11 +412,11 @@ def _overdue(survey: Survey) -> Findings:
         or_(is_put_off, items.c.updated_at < limit),
         since < limit,
     )
-    longest = (
-        select(each).where(*where).order_by(since, items.c.id).limit(1) for each in (since, items.c.key)
-    )
-    for pipeline, files, first, key in survey.values(counted(items, *where), *longest):
-        if files:
+    if not (late := {pipeline.id: files for pipeline, files in survey.values(counted(items, *where)) if files}):
+        return
+    longest = (select(each).where(*where).order_by(since, items.c.id).limit(1) for each in (since, items.c.key))
+    for pipeline, first, key in survey.values(*longest):
+        if key and (files := late.get(pipeline.id)):
             title = (
                 f"Waiting longer than max_wait= ({show_duration(waits[pipeline.id])}): {count(files, 'file')}. "
                 f"The longest wait is {show_duration((survey.now - first).total_seconds())}. "

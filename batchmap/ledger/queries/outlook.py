@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from datetime import timedelta
 
-from sqlalchemy import select
+from sqlalchemy import exists, select
 from sqlalchemy.engine import Connection
 
 from batchmap.ledger.db.database import Row, count_rows
@@ -45,6 +45,7 @@ def outlook_of(
     holds_low = has_low and room_for_low(conn, pipeline, cap, woken_runs) <= 0
     due = {lane.route or DEFAULT_ROUTE for lane in lanes if not (holds_low and lane.priority == Priority.LOW)}
     run = started and find_run(conn, pipeline.id, started)
+    recheck_is_due = (looks.c.pipeline_id == pipeline.id, looks.c.due_at <= pipeline.now)
     return Outlook(
         paused=bool(pipeline.paused_at),
         slots_taken=slots_taken(conn, pipeline),
@@ -52,7 +53,7 @@ def outlook_of(
         has_doubtful=bool(due & troubled),
         holds_low_back=holds_low,
         has_working_job=bool(every_route - troubled),
-        has_recheck_due=_has_due_recheck(conn, pipeline),
+        has_recheck_due=uses_events(pipeline) and bool(conn.scalar(select(exists().where(*recheck_is_due)))),
         another_will_claim=_is_about_to_claim(conn, pipeline),
         claimed=count_rows(conn, batches, batches.c.run_id == run.id) if run and run.claimed_at else None,
     )
@@ -65,11 +66,6 @@ def _last_batch_did_nothing(conn: Connection, pipeline: Row) -> bool:
     )
     last = conn.execute(newest_first(query, batches.c.pipeline_id, pipeline.id).limit(1)).first()
     return bool(last and last.state != "launched" and last.blamed is None and last.unfinished)
-
-
-def _has_due_recheck(conn: Connection, pipeline: Row) -> bool:
-    due = select(looks.c.key).where(looks.c.pipeline_id == pipeline.id, looks.c.due_at <= pipeline.now)
-    return uses_events(pipeline) and conn.execute(due.limit(1)).first() is not None
 
 
 def _is_about_to_claim(conn: Connection, pipeline: Row) -> bool:

@@ -14,7 +14,7 @@ from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among, for_each, inline, packed
+from batchmap.ledger.db.dialects import among, for_each, inline, is_sqlite, packed
 from batchmap.ledger.db.rows import in_state
 from batchmap.ledger.db.schema import Utc, items, pipelines, runs
 from batchmap.ledger.db.seeking import latest_runs_of
@@ -46,6 +46,10 @@ class Survey:
         self.sources = {row.id: SourceSpec.from_json(row.source) for row in rows}
         # Stands for the pipeline in the queries that `values` takes. A constant gets a better plan.
         self.each: Row = rows[0] if len(rows) == 1 else pipelines.c
+        if len(rows) > 1 and not is_sqlite(conn):
+            # One plan serves them all. If one has most of the rows, PostgreSQL would read the whole table for each.
+            # Without that choice its estimates are huge, and it would compile each query.
+            conn.execute(select(*(func.set_config(name, "off", True) for name in ("enable_seqscan", "jit"))))
 
     def has(self, pipeline_id: Any) -> ColumnElement[bool]:
         return (

@@ -20,7 +20,7 @@ from sqlalchemy.sql.expression import ColumnElement, CompoundSelect
 
 from batchmap.chunks import chunks
 from batchmap.host import Consumers, HandOff
-from batchmap.ledger.db.database import NotFound, Row
+from batchmap.ledger.db.database import NotFound, Row, count_rows
 from batchmap.ledger.db.dialects import among, inline
 from batchmap.ledger.db.rows import as_run, find_run, known_pipeline, lock_pipeline, record_run
 from batchmap.ledger.db.schema import UNCREDITED, batches, events, executions, items, pipelines, runs
@@ -76,8 +76,8 @@ def record_hand_off(conn: Connection, debt: Debt, standing: HandOff) -> None:
         standing = HandOff.STRANDED
     if standing is HandOff.FAILED_OR_STOPPED:
         # Results get one more chance in a later run. If this was that chance, they stay here.
-        inherited = _members(conn, executions.c.credited_to == row.id, runs.c.id != row.id)
-        standing = HandOff.FAILED if inherited else HandOff.STRANDED
+        inherited = (executions.c.credited_to == row.id, batches.c.run_id != row.id, executions.c.batch_id == batches.c.id)
+        standing = HandOff.FAILED if count_rows(conn, executions, *inherited) else HandOff.STRANDED
     has_ended_empty = standing is not HandOff.OWED and not result_counts(conn, [row.id])
     if standing is HandOff.RECEIVED or has_ended_empty:
         _close(conn, pipeline, row)
@@ -211,8 +211,9 @@ def owed_launches(conn: Connection, pipeline_id: int) -> dict[str, list[int]]:
     """By token, the item ids of each execution whose results have yet to be received."""
     owing = select(runs.c.id).where(runs.c.pipeline_id == pipeline_id, runs.c.hand_off.is_not(None))
     late = executions.c.credited_to == UNCREDITED, executions.c.pipeline_id == pipeline_id
-    found = launches_of(conn, conn.scalars(owing).all())
-    return found | _members(conn, *late, runs.c.consumers.is_not(None))
+    query = select(executions.c.token, executions.c.members).select_from(_LAUNCHES)
+    rows = conn.execute(query.where(*late, runs.c.consumers.is_not(None)))
+    return {row.token: row.members for row in rows} | launches_of(conn, conn.scalars(owing).all())
 
 
 def launches_of(conn: Connection, run_rows: Sequence[int]) -> dict[str, list[int]]:
@@ -289,11 +290,6 @@ def _may_take(heir: Row, run: Row) -> bool:
         return bool(run.dag_id in ("", heir.dag_id) and heir.id > run.id)
     is_alike = run.dag_id in ("", heir.dag_id) or set(heir.consumers) == set(run.consumers)
     return bool(heir.dag_id and heir.hand_off and is_alike)
-
-
-def _members(conn: Connection, *where: ColumnElement[bool]) -> dict[str, list[int]]:
-    query = select(executions.c.token, executions.c.members).select_from(_LAUNCHES).where(*where)
-    return {row.token: row.members for row in conn.execute(query)}
 
 
 def _credit(conn: Connection, tokens: Collection[str], run_row: int) -> None:

@@ -11,6 +11,7 @@ from batchmap.model import Fate, Run
 from tests.support.ageing import age
 from tests.support.books import Books, listed, numbered
 from tests.support.round_trips import counted
+from tests.support.scans import cost_of
 from tests.web.pages import Pages
 
 
@@ -74,3 +75,18 @@ def test_more_pipelines_in_trouble_cost_no_more_statements(ledger, ledger_url):
         "stranded": ["kept", "not-handed-on"],
         "stuck": ["stuck", "paused"],
     }
+
+
+def test_a_large_pipeline_is_not_read_again_for_each_small_one(ledger, ledger_url):
+    Books(ledger, "large").see(numbered(3000))
+    ledger.write(lambda conn: conn.execute(items.update().values(state="done")))
+    if not ledger.file:
+        ledger.write(lambda conn: conn.exec_driver_sql("ANALYZE"))
+
+    def cost_beside(small):
+        for number in range(small):
+            Books(ledger, f"small-{number}").see([])
+        ledger.disconnect()
+        return cost_of(lambda: Pages.local(ledger_url).get("/"), ledger_url)
+
+    assert cost_beside(2) * 2 > cost_beside(8)
