@@ -158,7 +158,9 @@ def benchmark(url: str, size: int, repeats: int) -> bool:
         """The preview, and its form."""
         path = f"/pipelines/{NAME}/{action}?release={RELEASE}"
         ticket = re.findall(r'name="ticket" value="([^"]+)"', client.get(path).text)[0]
-        answer = client.post(path, data={"ticket": html.unescape(ticket), "reason": "rollback"}, follow_redirects=True)
+        answer = client.post(
+            path, data={"ticket": html.unescape(ticket), "reason": "rollback"}, follow_redirects=True
+        )
         if answer.status_code != 200:
             raise click.ClickException(f"{path} answered {answer.status}.")
 

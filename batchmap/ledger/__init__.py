@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from batchmap.chunks import chunks
-from batchmap.errors import ConfigError
 from batchmap.ledger.changes import importing, pausing, pruning, requeueing
 from batchmap.ledger.db.database import Database, NotFound
 from batchmap.ledger.queries import exporting, failures, reports, selecting, status, stories
@@ -114,10 +113,10 @@ class Ledger(Database):
         With `undo`, the selected items that still wait because of a requeue go back to how they stood before
         it. Running items are left alone, and so are those that have a new version since.
         """
-        if (rank := Priority.parse(priority)) is not None and undo:
-            raise ConfigError("An undo gives each file the priority that it had. Leave the priority out.")
         action: Action = "undo" if undo else "requeue"
-        return self._change(action, name, selection, actor, reason, dry_run, request_id, rank)
+        return self._change(
+            action, name, selection, actor, reason, dry_run, request_id, Priority.parse(priority)
+        )
 
     def skip(
         self,
@@ -128,9 +127,13 @@ class Ledger(Database):
         reason: str | None = None,
         dry_run: bool = False,
         request_id: str | None = None,
+        undo: bool = False,
     ) -> Change:
-        """Mark the selected pending and failed items `skipped`. The arguments are as for `requeue`."""
-        return self._change("skip", name, selection, actor, reason, dry_run, request_id)
+        """Mark the selected pending and failed items `skipped`. The arguments are as for `requeue`.
+
+        With `undo`, the selected items that a person skipped go back to how they stood before.
+        """
+        return self._change("unskip" if undo else "skip", name, selection, actor, reason, dry_run, request_id)
 
     def import_done(
         self,

@@ -42,6 +42,8 @@ class ItemRecord:
     awaits: str | None = None
     # Of its latest attempt.
     release: str | None = None
+    # high, normal or low. It lasts until the item is finished.
+    priority: str = "normal"
 
     @property
     def wait_note(self) -> str:

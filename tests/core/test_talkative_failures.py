@@ -6,7 +6,11 @@ from batchmap import Local
 from batchmap.core.driver import drive
 from batchmap.errors import BatchmapError
 
-TALKER = 'yes "reading a frame" | head -200 >&2; read cause < "$0"; [ -z "$cause" ] || { echo "error: $cause" >&2; exit 1; }'
+TALKER = """
+yes "reading a frame" | head -200 >&2
+read cause < "$0"
+[ -z "$cause" ] || { echo "error: $cause" >&2; exit 1; }
+"""
 
 
 def test_a_batchs_task_names_every_failed_file_with_its_cause_and_says_what_it_cut(world, caplog):

@@ -7,7 +7,6 @@ import pytest
 
 from batchmap.ledger.work import settling
 from batchmap.model import Fate, Outcome, Verdict
-from batchmap.records.rows import csv_lines
 from tests.support.books import numbered
 
 SIZE = 60_000

@@ -37,7 +37,11 @@ def test_a_pattern_that_matches_none_of_its_folders_files_is_a_finding_until_it_
     assert codes(world) == []
     world.add(name="a.MP4")
     report = run(world, pattern)
-    assert (report.ok, str(report).count("differ only in letter case"), codes(world)) == (True, 1, ["no-match"])
+    assert (report.ok, str(report).count("differ only in letter case"), codes(world)) == (
+        True,
+        1,
+        ["no-match"],
+    )
     assert "differ only in letter case" in Pages.local(world.ledger_url).get("/").text
     command(world, "pause", "clips")
     assert codes(world) == ["paused"]

@@ -41,7 +41,7 @@ from batchmap.ledger.db.schema import (
     todos,
 )
 from batchmap.ledger.db.seeking import latest_of_each_dag
-from batchmap.ledger.queries.survey import Backlog, Survey, counted, limits_of, own_time
+from batchmap.ledger.queries.survey import Survey, counted, limits_of, own_time
 from batchmap.ledger.work.claims import LIVE
 from batchmap.ledger.work.companions import awaiting
 from batchmap.ledger.work.lanes import IS_NEW
@@ -127,10 +127,6 @@ def clash_with(conn: Connection, name: str, dag_id: str, source: SourceSpec) -> 
     pipeline = known_pipeline(conn, name)
     by_dag = _sources_by_dag(Survey(conn, pipeline))[pipeline.id]
     return list(_clash(pipeline, by_dag | {dag_id: (source.key, str(source))}))
-
-
-def backlog_of(conn: Connection, pipeline: Row) -> Backlog:
-    return Survey(conn, pipeline).backlogs[pipeline.id]
 
 
 def step_failure(run: Row, step: str) -> str:
@@ -265,7 +261,9 @@ def _companions(survey: Survey) -> Findings:
     is_spent = exists().where(
         companions.c.pipeline_id == items.c.pipeline_id, companions.c.key == items.c.awaits
     )
-    first = select(items.c.id).where(*awaiting(survey.each.id)).order_by(items.c.queued_at, items.c.key).limit(1)
+    first = (
+        select(items.c.id).where(*awaiting(survey.each.id)).order_by(items.c.queued_at, items.c.key).limit(1)
+    )
     query = select(items.c.pipeline_id, items.c.key, items.c.awaits, is_spent).where(
         among(survey.conn, items.c.id, [id_ for _, id_ in survey.values(first) if id_])
     )
@@ -412,9 +410,13 @@ def _overdue(survey: Survey) -> Findings:
         or_(is_put_off, items.c.updated_at < limit),
         since < limit,
     )
-    if not (late := {pipeline.id: files for pipeline, files in survey.values(counted(items, *where)) if files}):
+    if not (
+        late := {pipeline.id: files for pipeline, files in survey.values(counted(items, *where)) if files}
+    ):
         return
-    longest = (select(each).where(*where).order_by(since, items.c.id).limit(1) for each in (since, items.c.key))
+    longest = (
+        select(each).where(*where).order_by(since, items.c.id).limit(1) for each in (since, items.c.key)
+    )
     for pipeline, first, key in survey.values(*longest):
         if key and (files := late.get(pipeline.id)):
             title = (

@@ -76,7 +76,11 @@ def record_hand_off(conn: Connection, debt: Debt, standing: HandOff) -> None:
         standing = HandOff.STRANDED
     if standing is HandOff.FAILED_OR_STOPPED:
         # Results get one more chance in a later run. If this was that chance, they stay here.
-        inherited = (executions.c.credited_to == row.id, batches.c.run_id != row.id, executions.c.batch_id == batches.c.id)
+        inherited = (
+            executions.c.credited_to == row.id,
+            batches.c.run_id != row.id,
+            executions.c.batch_id == batches.c.id,
+        )
         standing = HandOff.FAILED if count_rows(conn, executions, *inherited) else HandOff.STRANDED
     has_ended_empty = standing is not HandOff.OWED and not result_counts(conn, [row.id])
     if standing is HandOff.RECEIVED or has_ended_empty:

@@ -39,8 +39,12 @@ def stranded(books, files):
     books.see(numbered(files), pattern="gs://b/*", delete_after=86400 * 7.0)
     books.ledger.write(results.owe, books.name, run := Run("first", "dag"), {"finished": None})
     books.work(books.claim(run))
-    books.ledger.write(results.record_hand_off, *books.ledger.read(results.debts, books.name), HandOff.STRANDED)
-    books.ledger.write(lambda conn: conn.execute(items.update().filter_by(state="done").values(doubt="unproven")))
+    books.ledger.write(
+        results.record_hand_off, *books.ledger.read(results.debts, books.name), HandOff.STRANDED
+    )
+    books.ledger.write(
+        lambda conn: conn.execute(items.update().filter_by(state="done").values(doubt="unproven"))
+    )
 
 
 def stuck(books, files):

@@ -9,7 +9,9 @@ from sqlalchemy.engine import Engine
 
 from batchmap import Files, InTask, Pipeline, tasks
 
-clips = Pipeline("clips", source=Files(Path(os.environ["ROOT"], "in")), runner=InTask(lambda item: item.path.read_text()))
+clips = Pipeline(
+    "clips", source=Files(Path(os.environ["ROOT"], "in")), runner=InTask(lambda item: item.path.read_text())
+)
 read = []
 
 
