@@ -300,8 +300,7 @@ class Phase(Enum):
     ENDED = auto()
 
 
-@dataclass(frozen=True)
-class Execution:
+class Execution(NamedTuple):
     """One try of a batch on a runner, as the ledger held it at `now`."""
 
     token: str

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from batchmap.clouds.gcp import GoogleAccess
 from batchmap.host import Host
 from batchmap.model import Item, Page, Period, Run, Tick
 from batchmap.sources.spec import SourceSpec
-from batchmap.storage.place import Storage
+
+if TYPE_CHECKING:
+    from batchmap.storage.place import Storage
 
 
 @runtime_checkable

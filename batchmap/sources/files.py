@@ -32,13 +32,13 @@ from batchmap.sources.patterns import (
 from batchmap.sources.pubsub import PubSub, checked_events, key_in
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage import GCS, LOCAL, UNKNOWN, checked, parse, service_of, storage_for
-from batchmap.storage.place import Storage
 from batchmap.text import printable, unquoted
 from batchmap.text.times import Duration, parse_duration
 
 if TYPE_CHECKING:
     from batchmap.clouds.pubsub import Subscription
     from batchmap.storage.gcs import GcsStorage
+    from batchmap.storage.place import Storage
 
 log = logging.getLogger(__name__)
 

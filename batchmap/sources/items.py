@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchmap.clouds.aws import AwsAccess
 from batchmap.clouds.gcp import GoogleAccess
@@ -15,7 +15,9 @@ from batchmap.host import Host
 from batchmap.model import LONGEST_KEY, UNVERSIONED, Item, Listed, Page, Period, Run, Tick
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage import storage_for
-from batchmap.storage.place import Storage
+
+if TYPE_CHECKING:
+    from batchmap.storage.place import Storage
 
 _PAGE_SIZE = 1000
 

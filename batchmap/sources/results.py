@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from batchmap.clouds.gcp import GoogleAccess
 from batchmap.errors import ConfigError
@@ -12,7 +12,9 @@ from batchmap.model import Item, Page, Period, Run, Tick, check_name
 from batchmap.sources.base import Source
 from batchmap.sources.items import Items
 from batchmap.sources.spec import SourceSpec
-from batchmap.storage.place import Storage
+
+if TYPE_CHECKING:
+    from batchmap.storage.place import Storage
 
 
 @runtime_checkable
