@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Protocol
 
+from batchmap.chunks import chunks
 from batchmap.errors import BatchmapError, NotThere, Unavailable
 from batchmap.host import Host
 from batchmap.ledger import Ledger
@@ -31,6 +32,8 @@ from batchmap.text import count, storable
 log = logging.getLogger(__name__)
 # Few enough that the pipeline's lock is soon free again, and enough to spread a commit's cost.
 _ROWS_A_WRITE = 5000
+# A run that is cut short lists no more than these again.
+_PERIODS_A_WRITE = 50
 _UNLISTED_SHOWN = 5
 # Between two manual runs, the periods that were left out are listed only if they are few.
 _MOST_MISSED_BY_HAND = 7
@@ -65,9 +68,12 @@ class Discoverer:
         if not (found.matched or found.unlisted or found.too_young or listing.may_be_empty):
             found.hint = files.explain_no_match(self.host)
         if own.pattern:
-            self.ledger.write(periods.record_period_listed, listing, own, found)
-        for period in earlier:
-            if not self._list_period(files, period, found):
+            self.ledger.write(periods.record_periods_listed, listing, {own.pattern: found})
+        for some in chunks(earlier, _PERIODS_A_WRITE):
+            ended: dict[str, Discovery | str] = {}
+            is_up = all(self._list_period(files, period, found, ended) for period in some)
+            self.ledger.write(periods.record_periods_listed, listing, ended)
+            if not is_up:
                 break
         if announced:
             found.new += announced.new
@@ -130,8 +136,10 @@ class Discoverer:
             self.ledger.write(recording.withdraw, listing, young)
         return found
 
-    def _list_period(self, files: Listable, period: Period, total: Discovery) -> bool:
-        """List another period. False if the service is down, so that the rest would fail too."""
+    def _list_period(
+        self, files: Listable, period: Period, total: Discovery, ended: dict[str, Discovery | str]
+    ) -> bool:
+        """List another period, and note how that `ended`. False if the service is down, so the rest would fail."""
         listing, found = replace(self.listing, period=period), Discovery()
         try:
             found = self.compare(listing, self._pages(listing, files, {}))
@@ -139,9 +147,9 @@ class Discoverer:
             log.info("%s", error)
         except BatchmapError as error:
             log.warning("%s", error)
-            self.ledger.write(periods.record_period_listed, self.listing, period, found, str(error))
+            ended[str(period.pattern)] = str(error)
             return not isinstance(error, Unavailable)
-        self.ledger.write(periods.record_period_listed, self.listing, period, found)
+        ended[str(period.pattern)] = found
         total.matched += found.matched
         total.new += found.new
         total.skipped += found.skipped

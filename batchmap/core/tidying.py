@@ -17,7 +17,7 @@ from batchmap.model import Run
 from batchmap.policy.needs import Hold
 from batchmap.sources.archive import check_move
 from batchmap.storage import is_local, service_of
-from batchmap.storage.moves import Chore
+from batchmap.storage.moves import Chore, Retained
 from batchmap.storage.place import Mover
 from batchmap.storage.same_file import may_be_unmounted
 from batchmap.text import count, printable
@@ -88,7 +88,8 @@ class Tidier:
             errors = [each.error for each in endings if each.error]
             if errors:
                 log.info("%s not tidied. %s", count(len(errors), "file"), printable(str(errors[0])))
-            if is_late() or self._is_down or 0 < len(errors) == len(endings):
+            refused = sum(not isinstance(each, Retained) for each in errors)
+            if is_late() or self._is_down or 0 < refused == len(endings):
                 return
 
     def _carry_out(self, turn: Round, handout: Handout, is_late: Callable[[], bool]) -> list[ChoreEnding]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from enum import Enum
 from functools import wraps
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import (
@@ -29,7 +30,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement, Insert, Select
+from sqlalchemy.sql.expression import ColumnElement, Insert, Select, Update
 
 from batchmap.ledger.db.schema import Key, Utc
 
@@ -125,22 +126,6 @@ def among_keys(conn: Connection, column: Column[Any], keys: Collection[str]) -> 
     return found if is_sqlite(conn) or not keys else found & (column >= min(keys)) & (column <= max(keys))
 
 
-def set_each(
-    conn: Connection, column: Column[Any], by_id: Mapping[int, str | None], shared: Mapping[str, object]
-) -> None:
-    """Give each row its own text. On PostgreSQL, executemany would cost a round trip for each."""
-    id_, update = column.table.c.id, column.table.update().values(dict(shared))
-    if not by_id:
-        return
-    if is_sqlite(conn):
-        rows = [{"row": row, column.name: text} for row, text in by_id.items()]
-        conn.execute(update.where(id_ == bindparam("row")), rows)
-    else:
-        texts = select(cast(literal(_to_json(by_id), Text), postgresql.JSONB)).scalar_subquery()
-        its = texts.op("->>", return_type=Text)(cast(id_, Text))
-        conn.execute(update.where(among(conn, id_, by_id)).values({column.name: its}))
-
-
 def not_among(conn: Connection, column: Column[Any], values: Collection[Any]) -> ColumnElement[bool]:
     """Not `~among`: SQLAlchemy 1.4 turns that into `!= ANY`, which is nearly always true."""
     return among(conn, column, values).is_not(True)
@@ -221,14 +206,45 @@ def insert_many(
     rows: Sequence[Sequence[object]],
     shared: Mapping[str, object],
 ) -> None:
-    """Insert rows in order, as one JSON parameter: five times as fast as executemany on PostgreSQL."""
+    """Insert rows in order, as one JSON parameter. Each also gets the `shared` values."""
     if not rows:
         return
-    constants = {name: value for name, value in shared.items() if value is not None}
-    statement = _insert_from_json(conn, table, tuple(names), tuple(constants))
-    conn.execute(
-        statement, {f"all_{name}": value for name, value in constants.items()} | {"rows": _to_json(rows)}
-    )
+    own, constants = {}, dict(shared)
+    for name, values in zip(names, zip(*rows, strict=True), strict=True):
+        if values.count(values[0]) == len(rows):  # A parameter is quicker than a field of every row.
+            constants[name] = values[0]
+        else:
+            own[name] = values
+    constants = {name: value for name, value in constants.items() if value is not None}
+    text = _to_json(list(zip(*own.values(), strict=True)) or [()] * len(rows))
+    statement = _insert_from_json(conn, table, tuple(own), tuple(constants))
+    conn.execute(statement, {f"all_{name}": value for name, value in constants.items()} | {"rows": text})
+
+
+def update_many(
+    conn: Connection, table: Table, changes: Mapping[int, Mapping[str, object]], **shared: object
+) -> None:
+    """Give each row, by its id, its own values and the `shared` ones, which may be SQL expressions.
+
+    It costs a round trip for each set of columns. PostgreSQL's drivers send one for each row of an executemany.
+    """
+    by_columns = defaultdict(list)
+    for values, ids in groupby(changes, changes.__getitem__):
+        by_columns[tuple(values)].append((list(ids), values))
+    for names, alike in by_columns.items():
+        if len(alike) == 1 or is_sqlite(conn):  # SQLite has no UPDATE FROM before 3.33, and no round trips.
+            statement = _update_by_ids(conn, table)
+            parameters: Any = [{"ids": packed(conn, ids), **values} for ids, values in alike]
+        else:
+            statement = _update_from_json(conn, table, names)
+            parameters = {"rows": _to_json([(id_, *its.values()) for ids, its in alike for id_ in ids])}
+        conn.execute(statement.values(shared) if shared else statement, parameters)
+
+
+def update_rows(conn: Connection, table: Table, ids: Collection[int], **values: object) -> None:
+    """Give all of these rows the same plain values."""
+    if ids:
+        conn.execute(_update_by_ids(conn, table), {"ids": packed(conn, ids), **values})
 
 
 def _for_like(text: str) -> str:
@@ -239,20 +255,31 @@ def _for_like(text: str) -> str:
 def _insert_from_json(
     conn: Connection, table: Table, names: tuple[str, ...], shared: tuple[str, ...]
 ) -> Insert:
-    rows = bindparam("rows", type_=Text)
-    fields: list[ColumnElement[Any]]
-    if is_sqlite(conn):
-        source = func.json_each(rows).table_valued("value")
-        fields = [func.json_extract(source.c.value, inline(f"$[{n}]")) for n in range(len(names))]
-    else:
-        document = cast(rows, postgresql.JSONB)
-        source = func.jsonb_array_elements(document).table_valued("value")
-        fields = [
-            _from_text(source.c.value.op("->>", return_type=Text)(literal_column(str(n))), table.c[name])
-            for n, name in enumerate(names)
-        ]
+    source, fields = _json_rows(conn, table, names)
     constants = [bindparam(f"all_{name}", type_=table.c[name].type) for name in shared]
     return table.insert().from_select([*names, *shared], select(*fields, *constants).select_from(source))
+
+
+@built_once
+def _update_by_ids(conn: Connection, table: Table) -> Update:
+    return table.update().where(among_parameter(conn, table.c.id, bindparam("ids", type_=Text)))
+
+
+@built_once
+def _update_from_json(conn: Connection, table: Table, names: tuple[str, ...]) -> Update:
+    _, (id_, *fields) = _json_rows(conn, table, ("id", *names))
+    return table.update().where(table.c.id == id_).values(dict(zip(names, fields, strict=True)))
+
+
+def _json_rows(conn: Connection, table: Table, names: Sequence[str]) -> tuple[Any, list[ColumnElement[Any]]]:
+    """The parameter `rows` as a table, and its fields as values for these columns."""
+    rows = bindparam("rows", type_=Text)
+    if is_sqlite(conn):
+        source = func.json_each(rows).table_valued("value")
+        return source, [func.json_extract(source.c.value, inline(f"$[{n}]")) for n in range(len(names))]
+    source = func.jsonb_array_elements(cast(rows, postgresql.JSONB)).table_valued("value")
+    field = source.c.value.op("->>", return_type=Text)
+    return source, [_from_text(field(literal_column(str(n))), table.c[name]) for n, name in enumerate(names)]
 
 
 def _from_text(value: ColumnElement[str], column: Column[Any]) -> ColumnElement[Any]:

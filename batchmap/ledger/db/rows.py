@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import Column, Text, and_, bindparam, exists, literal, or_, select, union_all
+from sqlalchemy import Column, Text, and_, bindparam, exists, func, literal, or_, select, union_all
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement, Select, Update
+from sqlalchemy.sql.expression import ColumnElement, Select
 
 from batchmap.ledger.db.database import NotFound, Row
 from batchmap.ledger.db.dialects import (
@@ -24,6 +24,8 @@ from batchmap.ledger.db.dialects import (
     insert_many,
     is_sqlite,
     packed,
+    update_many,
+    update_rows,
 )
 from batchmap.ledger.db.schema import Utc, events, items, looks, pipelines, runs, sources, todos
 from batchmap.model import Doubt, Interval, Item, Reason, Run, State
@@ -39,6 +41,8 @@ NEVER_LISTED = 0
 NO_LANE, BEFORE_ANY_LANE = 0, -1
 # The concatenation keeps the planner off the queue's indexes, which hold the whole backlog.
 IS_PENDING = items.c.state + inline("") == inline(State.PENDING)
+# For `found_at`, in any update that changes `queued_at`.
+FIRST_QUEUED_AT = func.coalesce(items.c.found_at, items.c.queued_at)
 _MANY_KEYS = 20_000
 # What an Item is built from, besides its version.
 ITEM_COLUMNS = (items.c.key, items.c.size, items.c.scope, items.c.interval_start, items.c.interval_end)
@@ -173,26 +177,14 @@ def makers_of(conn: Connection, keys: Collection[str]) -> dict[str, list[Row]]:
 
 
 def update_items(conn: Connection, pipeline: Row, ids: Collection[int], **values: object) -> None:
-    rearrange_items(conn, ids, **{"updated_at": pipeline.now, **values})
+    update_rows(conn, items, ids, **{"updated_at": pipeline.now, **values})
 
 
-def rearrange_items(conn: Connection, ids: Collection[int], **values: object) -> None:
-    """For the ledger's own bookkeeping, which does not count as a change to the items."""
-    if ids:
-        conn.execute(_update(conn), {"ids": packed(conn, ids), **values})
-
-
-def keep_found_at(conn: Connection, ids: Collection[int]) -> None:
-    """Remember when the items were first queued. Call it before their `queued_at` changes."""
-    if ids:
-        first = (among(conn, items.c.id, ids), items.c.found_at.is_(None))
-        conn.execute(items.update().where(*first).values(found_at=items.c.queued_at))
-
-
-def hold_items(conn: Connection, pipeline: Row, ids: Collection[int], batch: int) -> None:
-    """Give the items to a batch, at the version last seen."""
-    if ids:
-        conn.execute(_hold(conn), {"ids": packed(conn, ids), "updated_at": pipeline.now, "batch_id": batch})
+def hold_items(conn: Connection, pipeline: Row, members: Mapping[int, Collection[int]]) -> None:
+    """Give each batch its items, at the version last seen."""
+    holders = {id_: {"batch_id": batch} for batch, ids in members.items() for id_ in ids}
+    held = {"state": State.RUNNING, "claimed_version": items.c.version, "updated_at": pipeline.now}
+    update_many(conn, items, holders, **held)
 
 
 def add_events(
@@ -312,13 +304,3 @@ def _locking_query(conn: Connection) -> Select[Any]:
 @built_once
 def _select(conn: Connection, *columns: Column[Any]) -> Select[Any]:
     return select(items.c.id, *columns).where(among_parameter(conn, items.c.id, bindparam("ids", type_=Text)))
-
-
-@built_once
-def _update(conn: Connection) -> Update:
-    return items.update().where(among_parameter(conn, items.c.id, bindparam("ids", type_=Text)))
-
-
-@built_once
-def _hold(conn: Connection) -> Update:
-    return _update(conn).values(state=State.RUNNING, claimed_version=items.c.version)

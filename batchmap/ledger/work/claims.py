@@ -9,13 +9,13 @@ from datetime import timedelta
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from sqlalchemy import and_, func, or_, select
+from sqlalchemy import and_, or_, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import Row, batch_number, count_rows, public_id
-from batchmap.ledger.db.dialects import among, clock, inline
+from batchmap.ledger.db.dialects import among, clock, inline, insert_many
 from batchmap.ledger.db.rows import (
     FRESH_START,
     ITEM_COLUMNS,
@@ -34,9 +34,10 @@ from batchmap.ledger.db.rows import (
     update_pipeline,
 )
 from batchmap.ledger.db.schema import STEPS, batches, executions, items, pipelines, runs
+from batchmap.ledger.db.seeking import newest_first
 from batchmap.ledger.work.lanes import sort_into_lanes
 from batchmap.ledger.work.listings import adopt_source, refuse_a_surprise_backlog
-from batchmap.ledger.work.queue import Chooser, Cut, Demand
+from batchmap.ledger.work.queue import Chooser, Demand
 from batchmap.ledger.work.results import credit_late_results, keep_for_run, owe_to_the_dag
 from batchmap.ledger.work.routes import forget_other_routes, trust_exit_codes
 from batchmap.model import DEFAULT_ROUTE, Batch, Priority, Run, State
@@ -46,7 +47,6 @@ from batchmap.text import count, storable
 
 DEFAULT_LEASE = timedelta(hours=6)
 NO_ROOM = "Other runs hold every slot of MAX_RUNNING_JOBS, so the waiting files are left for a later run."
-_ADD_BATCH = batches.insert()
 LIVE = (executions.c.cleared_at.is_(None), executions.c.ended_at.is_(None))
 _REPROCESSES = runs.c.reprocess.is_not(None)
 
@@ -96,10 +96,17 @@ def claim(
             record_run(conn, pipeline, run, claim_note=note)
     if jobs > len(kept):
         refuse_a_surprise_backlog(conn, pipeline, source, definition, jobs * limits.files_per_job)
-        shared = {"run_id": run_row, "source_id": source.id, "lease_until": pipeline.now + lease}
         low_room = room_for_low(conn, pipeline, limits.max_running_jobs, demand.woken_runs, run_row)
-        for cut in Chooser(conn, pipeline, demand, jobs - len(kept), kept).choose(lanes, low_room):
-            members[_add_batch(conn, pipeline, cut, shared)] = [item.id for item in cut.items]
+        cuts = Chooser(conn, pipeline, demand, jobs - len(kept), kept).choose(lanes, low_room)
+        new = [(cut.route, cut.lane.priority, its := [item.id for item in cut.items], its) for cut in cuts]
+        shared = {"pipeline_id": pipeline.id, "run_id": run_row, "source_id": source.id, "state": "claimed"}
+        shared |= {"claimed_at": pipeline.now, "lease_until": pipeline.now + lease}
+        insert_many(conn, batches, ("route", "priority", "members", "unfinished"), new, shared)
+        added = (
+            {batch.id: batch.members for batch in batches_of_run(conn, run_row)[len(kept) :]} if new else {}
+        )
+        hold_items(conn, pipeline, added)
+        members |= added
     untried = (*in_state(pipeline, State.PENDING), items.c.scope == scope, items.c.batch_id.is_(None))
     if scope and not note and (left := count_rows(conn, items, *untried)):
         note = f"{count(left, 'value')} of this run did not fit MAX_JOBS_LIMIT, and wait for a later one."
@@ -239,7 +246,7 @@ def reprocess(conn: Connection, name: str, run: Run, scope: str, request: str) -
     if row is not None and row.hand_off:
         keep_for_run(conn, row.id)
     # A backfill reuses a finished run, whose old batches must not count against its limit again.
-    latest = conn.execute(select(func.max(batches.c.id)).where(batches.c.pipeline_id == pipeline.id)).scalar()
+    latest = conn.scalar(newest_first(select(batches.c.id), batches.c.pipeline_id, pipeline.id).limit(1))
     anew = {"superseded_batch": latest or 0, "claimed_at": None, "started_at": pipeline.now}
     record_run(conn, pipeline, run, reprocess=request, **anew)
     return len(ids)
@@ -255,13 +262,3 @@ def _jobs_allowed(pipeline: Row, demand: Demand) -> tuple[int, str | None]:
             "The rest waits for later runs."
         )
     return wanted, None if wanted else NO_JOBS
-
-
-def _add_batch(conn: Connection, pipeline: Row, cut: Cut, shared: Mapping[str, object]) -> int:
-    ids = [item.id for item in cut.items]
-    values = {"pipeline_id": pipeline.id, "route": cut.route, "state": "claimed", "claimed_at": pipeline.now}
-    contents = {"members": ids, "unfinished": ids, "priority": cut.lane.priority}
-    added = conn.execute(_ADD_BATCH, {**values, **shared, **contents})
-    number = int(added.inserted_primary_key[0])  # type: ignore[index]
-    hold_items(conn, pipeline, ids, number)
-    return number

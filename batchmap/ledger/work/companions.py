@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, case, func, literal, select
+from sqlalchemy import Text, func, literal, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
@@ -29,18 +29,17 @@ from batchmap.ledger.db.dialects import (
     inline,
     insert_many,
     packed,
-    set_each,
+    update_many,
 )
 from batchmap.ledger.db.rows import (
     BEFORE_ANY_LANE,
+    FIRST_QUEUED_AT,
     FRESH_START,
     IS_PENDING,
     NO_LANE,
     OUT_OF_QUEUE,
     is_in_place,
-    keep_found_at,
     load_items,
-    rearrange_items,
     record_action,
     schedule_rechecks,
     update_items,
@@ -188,8 +187,8 @@ def redo_with_new_companions(
     ]
     if outdated:
         record_action(conn, pipeline, "requeued", outdated, "batchmap", _NEW_COMPANION)
-        keep_found_at(conn, outdated)
-        update_items(conn, pipeline, outdated, queued_at=pipeline.now, **FRESH_START)
+        anew = FRESH_START | {"queued_at": pipeline.now, "updated_at": pipeline.now}
+        update_many(conn, items, dict.fromkeys(outdated, anew), found_at=FIRST_QUEUED_AT)
         review(conn, pipeline, ready_when, outdated)
     return len(outdated)
 
@@ -252,29 +251,24 @@ def review(
     conn: Connection, pipeline: Row, ready_when: ReadyWhen, ids: Sequence[int], at: datetime | None = None
 ) -> int:
     """Make the items that lack a companion wait, and queue the others as of `at`. Returns how many it queued."""
-    queued = 0
+    queued, waiting = 0, OUT_OF_QUEUE | {"lane_id": BEFORE_ANY_LANE, "updated_at": pipeline.now}
     for some in chunks(ids if ready_when else (), _ROWS_A_READ):
         rows = load_items(
             conn, some, items.c.key, items.c.served, items.c.state, items.c.awaits, items.c.lane_id
         )
-        waits, ready, not_pending = {}, [], []
+        changes: dict[int, Mapping[str, object]] = {}
+        ready: dict[int, Mapping[str, object]] = {}
         for row, lacks in zip(rows, lacking(conn, pipeline, ready_when, rows), strict=True):
-            first_lacking = next(iter(lacks), None)
-            if row.state != State.PENDING:
-                not_pending += [row.id] if row.awaits else []
-            elif first_lacking and (row.awaits, row.lane_id) != (first_lacking, BEFORE_ANY_LANE):
-                waits[row.id] = first_lacking
+            first_lacking = next(iter(lacks), None) if row.state == State.PENDING else None
+            if first_lacking and (row.awaits, row.lane_id) != (first_lacking, BEFORE_ANY_LANE):
+                changes[row.id] = waiting | {"awaits": first_lacking}
+            elif row.awaits and row.state != State.PENDING:
+                # Should it become pending again, it is sorted into a lane, which reviews it.
+                changes[row.id] = {"awaits": None, "lane_id": NO_LANE}
             elif row.awaits and not first_lacking:
-                ready.append(row.id)
-        waiting = OUT_OF_QUEUE | {"lane_id": BEFORE_ANY_LANE, "updated_at": pipeline.now}
-        set_each(conn, items.c.awaits, waits, waiting)
-        if ready:
-            keep_found_at(conn, ready)
-            lane_or_none = case((items.c.lane_id == BEFORE_ANY_LANE, NO_LANE), else_=items.c.lane_id)
-            freed = {"awaits": None, "lane_id": lane_or_none, "queued_at": at or pipeline.now}
-            conn.execute(items.update().where(among(conn, items.c.id, ready)).values(freed))
-        # Should one become pending again, it is sorted into a lane, which reviews it.
-        rearrange_items(conn, not_pending, awaits=None, lane_id=NO_LANE)
+                ready[row.id] = {"lane_id": max(row.lane_id, NO_LANE)}
+        update_many(conn, items, changes)
+        update_many(conn, items, ready, awaits=None, queued_at=at or pipeline.now, found_at=FIRST_QUEUED_AT)
         queued += len(ready)
     return queued
 
@@ -291,7 +285,7 @@ def count_ready(conn: Connection, pipeline: Row, keys: Collection[str]) -> int:
 def unsort_awaiting(conn: Connection, pipeline: Row, ready_when: ReadyWhen) -> None:
     """Have the waiting items sorted into lanes anew: an edit of the DAG may ask for other companions, or none."""
     if not ready_when:
-        freed = {"queued_at": pipeline.now, "found_at": func.coalesce(items.c.found_at, items.c.queued_at)}
+        freed = {"queued_at": pipeline.now, "found_at": FIRST_QUEUED_AT}
         conn.execute(items.update().where(*awaiting(pipeline.id)).values(freed))
     its = items.update().where(items.c.pipeline_id == pipeline.id, items.c.awaits.is_not(None))
     conn.execute(its.values({"lane_id": NO_LANE} if ready_when else {"lane_id": NO_LANE, "awaits": None}))
@@ -303,7 +297,7 @@ def _serving(item: Row, key: str, version: str) -> Served:
 
 
 def _store_served(conn: Connection, by_item: Mapping[int, Mapping[str, Served]]) -> None:
-    set_each(conn, items.c.served, {id_: json.dumps(its) for id_, its in by_item.items() if its}, {})
+    update_many(conn, items, {id_: {"served": json.dumps(its)} for id_, its in by_item.items() if its})
 
 
 def _files(conn: Connection, pipeline: Row, keys: Collection[str]) -> tuple[ColumnElement[bool], ...]:

@@ -8,22 +8,21 @@ A result is not copied: a launch reads it from the earlier pipeline's item.
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import and_, select
+from sqlalchemy import select
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement, Select
+from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.ledger.db.database import Row, count_rows
 from batchmap.ledger.db.dialects import among
-from batchmap.ledger.db.rows import lock_pipeline
+from batchmap.ledger.db.rows import load_items, lock_pipeline
 from batchmap.ledger.db.schema import executions, items, pipelines, sources
-from batchmap.ledger.work import recording
 from batchmap.ledger.work.listings import Listing
-from batchmap.model import Discovery, Execution, Interval, Item, Listed, Period, result_version
+from batchmap.ledger.work.recording import COMPARED, Origin, count_for_run, merge
+from batchmap.model import Discovery, Execution, Item, Listed, Period, maker_of, result_version
 from batchmap.policy.definition import Definition
 from batchmap.sources.spec import SourceSpec
 
@@ -31,9 +30,7 @@ from batchmap.sources.spec import SourceSpec
 _ROWS_A_WRITE = 5000
 # A position is the number and item id of the last result that was read.
 _START = (-1, 0)
-_NAMES = (
-    "id key scope size updated_at interval_start interval_end result_number result_priority earlier_uploads"
-)
+_NAMES = "key scope size updated_at interval_start interval_end result_number result_priority earlier_uploads"
 _COLUMNS = [items.c[name] for name in _NAMES.split()]
 
 
@@ -74,27 +71,49 @@ def has_unread(conn: Connection, name: str, source: SourceSpec) -> bool:
 
 def read_on(conn: Connection, listing: Listing) -> tuple[Discovery, bool]:
     """Record the next results, and say whether there may be more."""
-    lock_pipeline(conn, listing.pipeline)
-    own = sources.c.id == listing.source_id
+    pipeline, own = lock_pipeline(conn, listing.pipeline), sources.c.id == listing.source_id
     position = conn.execute(select(sources.c.position).where(own)).scalar()
     rows = _after(conn, str(listing.definition.source.results_of), position, _ROWS_A_WRITE)
     if rows:
         conn.execute(sources.update().where(own).values(position=[rows[-1].result_number, rows[-1].id]))
-    return _record(conn, listing, rows), len(rows) == _ROWS_A_WRITE
+    return _record(conn, pipeline, listing, rows), len(rows) == _ROWS_A_WRITE
 
 
 def with_results(conn: Connection, execution: Execution, given: Sequence[Item]) -> list[Item]:
-    """The execution's items, each at its latest result. Its version differs if that came after the claim."""
+    """The execution's items, each at its latest result. Its version differs if that came after the claim.
+
+    Those whose result has been withdrawn since then are left out.
+    """
     if not (name := given[0].result_of):
         return list(given)
     ids = _members(conn, execution)
-    rows = {
-        row.follower: row for row in conn.execute(_behind(conn, name, ids, items.c.result, items.c.output))
-    }
+    rows = standing_results(conn, name, ids, items.c.result, items.c.output)
     return [
         replace(item, version=result_version(name, row.result_number), result=row.result, output=row.output)
-        for item, row in zip(given, map(rows.__getitem__, ids), strict=True)
+        for item, row in zip(given, map(rows.get, ids), strict=True)
+        if row
     ]
+
+
+def standing_results(
+    conn: Connection, name: str, ids: Collection[int], *columns: Any, seen: Collection[str] = ()
+) -> dict[int, Row]:
+    """For each of a follower's items whose result still stands: the item of the pipeline `name` that has it.
+
+    A result that was made from another stands only while that one does, also before its pipeline has noticed.
+    """
+    behind = _counterparts(conn, ids, name)
+    rows = load_items(conn, list(behind.values()), items.c.version, *_COLUMNS, *columns)
+    found = {id_: row for id_, row in zip(behind, rows, strict=True) if row.result_number is not None}
+    earlier = (source_of(conn, name) or SourceSpec()).results_of
+    if not earlier or earlier in seen:
+        return found
+    theirs = {row.id for row in found.values() if maker_of(row.version) == earlier}
+    inputs = standing_results(conn, earlier, theirs, seen={name, *seen})
+    versions = {id_: result_version(earlier, row.result_number) for id_, row in inputs.items()}
+    return {
+        id_: row for id_, row in found.items() if row.id not in theirs or versions.get(row.id) == row.version
+    }
 
 
 def catch_up(conn: Connection, execution: Execution, definition: Definition) -> None:
@@ -103,8 +122,8 @@ def catch_up(conn: Connection, execution: Execution, definition: Definition) -> 
     listing = Listing(
         pipeline.name, pipeline.id, 0, 0, pipeline.now, None, None, definition, Period(), None, {}
     )
-    behind = _behind(conn, str(definition.source.results_of), _members(conn, execution))
-    _record(conn, listing, conn.execute(behind).all())
+    rows = standing_results(conn, str(definition.source.results_of), _members(conn, execution))
+    _record(conn, pipeline, listing, rows.values())
 
 
 def _results_of(conn: Connection, name: str) -> tuple[ColumnElement[bool], ColumnElement[bool]]:
@@ -115,7 +134,11 @@ def _results_of(conn: Connection, name: str) -> tuple[ColumnElement[bool], Colum
 def _after(conn: Connection, name: str, position: Sequence[int] | None, most: int) -> list[Row]:
     """In two ranges of the index. SQLite would seek by the number alone in a comparison of pairs."""
     number, id_ = position or _START
-    ordered = select(*_COLUMNS).where(*_results_of(conn, name)).order_by(items.c.result_number, items.c.id)
+    ordered = (
+        select(items.c.id, *_COLUMNS)
+        .where(*_results_of(conn, name))
+        .order_by(items.c.result_number, items.c.id)
+    )
     rest = ordered.where(items.c.result_number == number, items.c.id > id_)
     rows = list(conn.execute(rest.limit(most)))
     rows += conn.execute(ordered.where(items.c.result_number > number).limit(most - len(rows)))
@@ -126,28 +149,28 @@ def _members(conn: Connection, execution: Execution) -> list[int]:
     return list(conn.scalars(select(executions.c.members).where(executions.c.token == execution.token)).one())
 
 
-def _behind(conn: Connection, name: str, ids: Sequence[int], *more: Any) -> Select[Any]:
-    """The items of the pipeline `name` that these items of its follower came from."""
-    follower = items.alias("follower")
-    same = and_(_results_of(conn, name)[0], items.c.scope == follower.c.scope, items.c.key == follower.c.key)
-    query = select(follower.c.id.label("follower"), *_COLUMNS, *more).select_from(
-        follower.outerjoin(items, same)
-    )
-    return query.where(among(conn, follower.c.id, ids))
+def _counterparts(conn: Connection, ids: Collection[int], name: str) -> dict[int, int]:
+    """For each of these items, the one of the pipeline `name` with its scope and key, if there is one."""
+    other, theirs = items.alias(), select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
+    same = select(other.c.id).filter_by(pipeline_id=theirs, scope=items.c.scope, key=items.c.key)
+    query = select(items.c.id, same.scalar_subquery()).where(among(conn, items.c.id, ids))
+    return {id_: its for id_, its in conn.execute(query) if its is not None} if ids else {}
 
 
-def _record(conn: Connection, listing: Listing, rows: Sequence[Row]) -> Discovery:
-    name, found = str(listing.definition.source.results_of), Discovery(matched=len(rows))
-    alike: dict[tuple[Period, int, int | None], list[Listed]] = defaultdict(list)
-    for row in rows:
-        interval = Interval(row.interval_start, row.interval_end) if row.interval_start else None
-        file = Listed(row.key, result_version(name, row.result_number), row.size, row.updated_at)
-        alike[Period(row.scope, interval), row.result_priority or 0, row.earlier_uploads].append(file)
-    for (period, priority, earlier_uploads), files in alike.items():
-        # They were read under the lock, so no other listing can have recorded anything newer.
-        latest = replace(listing, period=period, number=sys.maxsize)
-        inherited = {"priority": priority, "earlier_uploads": earlier_uploads}
-        new, skipped = recording.record(conn, replace(latest, inherited=inherited), files)
-        found.new += new
-        found.skipped += skipped
-    return found
+def _record(conn: Connection, pipeline: Row, listing: Listing, rows: Collection[Row]) -> Discovery:
+    name = str(listing.definition.source.results_of)
+    found = [
+        (
+            Listed(row.key, result_version(name, row.result_number), row.size, row.updated_at),
+            Origin(
+                row.scope, row.interval_start, row.interval_end, row.result_priority or 0, row.earlier_uploads
+            ),
+        )
+        for row in rows
+    ]
+    known = _counterparts(conn, [row.id for row in rows], pipeline.name)
+    # They were read under the lock, so no other listing can have recorded anything newer.
+    latest = replace(listing, number=sys.maxsize)
+    new, skipped = merge(conn, pipeline, latest, found, load_items(conn, list(known.values()), *COMPARED))
+    count_for_run(conn, listing, new)
+    return Discovery(matched=len(rows), new=new, skipped=skipped)

@@ -7,8 +7,7 @@ Items of different priorities never share a batch, so a lane waits once for each
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -18,7 +17,7 @@ from sqlalchemy.sql.expression import ColumnElement, Select
 
 from batchmap.chunks import chunks
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import built_once, inline
+from batchmap.ledger.db.dialects import among, built_once, inline, insert_many, update_many
 from batchmap.ledger.db.rows import (
     BEFORE_ANY_LANE,
     NO_LANE,
@@ -26,7 +25,6 @@ from batchmap.ledger.db.rows import (
     for_reason,
     in_state,
     load_items,
-    rearrange_items,
     update_items,
     update_pipeline,
 )
@@ -45,25 +43,36 @@ CANDIDATE = (items.c.size, items.c.max_batch, items.c.key, *QUEUE_ORDER)
 IS_NEW = items.c.retry_at.is_(None)
 WAITS = (items.c.pipeline_id == bindparam("pipeline"), items.c.state == inline(State.PENDING))
 _ROWS_A_READ = 50_000
+_LANE = ("route", "scope", "interval_start")
+# What decides an item's lane: its key, size, scope and the start of its interval.
+Placed = tuple[str, int, str, datetime | None]
 
 
-class Lanes:
-    """Finds or creates the lanes of one definition, within one transaction."""
-
-    def __init__(self, conn: Connection, pipeline: Row, definition: Definition) -> None:
-        self._conn, self._pipeline, self._definition = conn, pipeline, definition
-        self._ids: dict[object, int] = {}
-
-    def of(self, key: str, size: int, scope: str, interval_start: datetime | None) -> int:
-        definition = self._definition
-        start = interval_start if definition.source.by_interval else None
-        lane = definition.route_of(key, size), scope, start
-        if lane not in self._ids:
-            values = {"pipeline_id": self._pipeline.id, "layout": definition.layout}
-            values |= dict(zip(("route", "scope", "interval_start"), lane, strict=True))
-            known = self._conn.execute(select(lanes.c.id).filter_by(**values)).scalar()
-            self._ids[lane] = known or self._conn.execute(lanes.insert(), values).inserted_primary_key[0]  # type: ignore[index]
-        return self._ids[lane]
+def lanes_of(
+    conn: Connection, pipeline: Row, definition: Definition, placed: Collection[Placed]
+) -> list[int]:
+    """The id of each item's lane, which is created if need be."""
+    by_interval, route_of = definition.source.by_interval, definition.route_of
+    wanted = [
+        (route_of(key, size), scope, start if by_interval else None) for key, size, scope, start in placed
+    ]
+    if not (distinct := dict.fromkeys(wanted)):
+        return []
+    own = {"pipeline_id": pipeline.id, "layout": definition.layout}
+    starts, column = [start for *_, start in distinct if start], lanes.c.interval_start
+    query = (
+        select(lanes.c.id, *(lanes.c[name] for name in _LANE))
+        .filter_by(**own)
+        .where(
+            among(conn, lanes.c.scope, {scope for _, scope, _ in distinct}),
+            column.between(min(starts), max(starts)) | column.is_(None) if starts else column.is_(None),
+        )
+    )
+    ids = {row[1:]: row.id for row in conn.execute(query)}
+    if new := [lane for lane in distinct if lane not in ids]:
+        insert_many(conn, lanes, _LANE, new, own)
+        ids = {row[1:]: row.id for row in conn.execute(query)}
+    return [ids[lane] for lane in wanted]
 
 
 def waiting_lanes(conn: Connection, pipeline: Row) -> Sequence[Row]:
@@ -85,33 +94,19 @@ def sort_into_lanes(conn: Connection, pipeline: Row, definition: Definition) -> 
     if pipeline.layout != definition.layout:
         unsort_awaiting(conn, pipeline, definition.source.companions)
     waiting = waiting_lanes(conn, pipeline)
-    unsorted = [in_lane(pipeline, lane) for lane in waiting if lane.layout != definition.layout]
+    unsorted: list[tuple[ColumnElement[bool], ...]] = []
     if pipeline.layout != definition.layout:
         update_pipeline(conn, pipeline, layout=definition.layout)
-        unsorted[:0] = [for_reason(pipeline, reason) for reason in (Reason.OUTSIDE, Reason.REWRITTEN)]
-    known = Lanes(conn, pipeline, definition)
-    columns = [items.c[name] for name in ("key", "version", "scope", "size", "interval_start", "state")]
+        unsorted += [for_reason(pipeline, reason) for reason in (Reason.OUTSIDE, Reason.REWRITTEN)]
+    if outdated := {lane.id for lane in waiting if lane.layout != definition.layout}:
+        any_priority = items.c.priority.in_(list(map(int, Priority)))  # So that the index leads to the lanes.
+        unsorted += [
+            (*in_state(pipeline, State.PENDING), any_priority, among(conn, items.c.lane_id, outdated))
+        ]
+    columns = [items.c[name] for name in ("key", "size", "scope", "interval_start", "version", "state")]
     for where in unsorted:
-        moves: dict[tuple[int, int, str], list[int]] = defaultdict(list)
         for rows in in_chunks(conn, columns, *where):
-            for (
-                id_,
-                key,
-                version,
-                scope,
-                size,
-                start,
-                state,
-            ) in rows:  # By position: this may be the whole backlog.
-                is_undated = state == State.SKIPPED and start is None and definition.dates_files
-                if definition.source.selects(key, version, scope) and not is_undated:
-                    moves[known.of(key, size, scope, start), definition.share_of(key), state].append(id_)
-                else:
-                    moves[NO_LANE, NO_SHARE, state].append(id_)
-        for (lane, share, state), ids in moves.items():
-            for some in chunks(ids, _ROWS_A_READ):
-                _move(conn, pipeline, some, lane, share, state)
-        review(conn, pipeline, definition.source.companions, [id_ for ids in moves.values() for id_ in ids])
+            _sort(conn, pipeline, definition, rows)
     return waiting_lanes(conn, pipeline) if unsorted else waiting
 
 
@@ -124,16 +119,22 @@ def in_chunks(
         yield load_items(conn, some, *columns)
 
 
-def _move(conn: Connection, pipeline: Row, ids: Sequence[int], lane: int, share: int, state: str) -> None:
-    if state == State.SKIPPED:
-        if lane:
-            update_items(
-                conn, pipeline, ids, state=State.PENDING, error=None, reason=None, lane_id=lane, share=share
-            )
-    elif lane:
-        rearrange_items(conn, ids, lane_id=lane, share=share)
-    else:
-        update_items(conn, pipeline, ids, **SET_ASIDE, lane_id=lane, share=share)
+def _sort(conn: Connection, pipeline: Row, definition: Definition, rows: Sequence[Row]) -> None:
+    placed, aside, back, selects = {}, [], [], definition.source.selects
+    for id_, key, size, scope, start, version, state in rows:  # By position: this may be the whole backlog.
+        is_aside = state == State.SKIPPED
+        if selects(key, version, scope) and not (is_aside and start is None and definition.dates_files):
+            placed[id_] = key, size, scope, start
+            back += [id_] if is_aside else []
+        elif not is_aside:
+            aside.append(id_)
+    found = zip(lanes_of(conn, pipeline, definition, placed.values()), placed.items(), strict=True)
+    # Sorted, since neighbours with the same change are written together.
+    moves = sorted((lane, definition.share_of(its[0]), id_) for lane, (id_, its) in found)
+    update_many(conn, items, {id_: {"lane_id": lane, "share": share} for lane, share, id_ in moves})
+    update_items(conn, pipeline, back, state=State.PENDING, error=None, reason=None)
+    update_items(conn, pipeline, aside, **SET_ASIDE, lane_id=NO_LANE, share=NO_SHARE)
+    review(conn, pipeline, definition.source.companions, [row[0] for row in rows])
 
 
 @built_once

@@ -18,7 +18,7 @@ from sqlalchemy.sql.expression import ColumnElement, Select
 
 from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import Row, batch_number, count_rows, public_id
-from batchmap.ledger.db.dialects import among, built_once, clock
+from batchmap.ledger.db.dialects import among, built_once, clock, update_many
 from batchmap.ledger.db.rows import (
     ITEM_COLUMNS,
     OUT_OF_QUEUE,
@@ -35,6 +35,7 @@ from batchmap.ledger.db.rows import (
 from batchmap.ledger.db.schema import Utc, batches, executions, items, pipelines, routes, runs, sources
 from batchmap.ledger.work.claims import DEFAULT_LEASE, LIVE, slots_for_low
 from batchmap.ledger.work.companions import forget_companions, serve_companions
+from batchmap.ledger.work.following import standing_results
 from batchmap.ledger.work.lanes import sort_into_lanes
 from batchmap.ledger.work.periods import watch_for_return
 from batchmap.model import (
@@ -128,21 +129,24 @@ def revise_batch(
 ) -> None:
     """Before a launch, take out what the source no longer selects, what has gone, and what lacks a companion.
 
+    A result that has been withdrawn counts as gone.
     `gone` and `missing_companions` gave a direct not-found. `unfit` says why the job cannot be given some keys.
     No attempt would change that, so they fail at once, and the batch counts them as unfinished.
     """
     pipeline, batch, source = lock_pipeline(conn, name), _batch_row(conn, name, batch_id), definition.source
     not_found = {(item.key, item.version) for item in gone}
-    outside, absent, failures = set(), [], []
-    for row in _launchable(conn, batch, items.c.key, items.c.version, items.c.size, items.c.scope):
+    outside, absent, failures, causes = set(), [], [], {}
+    rows = _launchable(conn, batch, items.c.key, items.c.version, items.c.size, items.c.scope)
+    standing = standing_results(conn, source.results_of, batch.unfinished) if source.results_of else None
+    for row in rows:
         if not source.selects(row.key, row.version, row.scope):
             outside.add(row.id)
-        elif (row.key, row.version) in not_found:
+        elif (row.key, row.version) in not_found or (standing is not None and row.id not in standing):
             absent.append(row)
         elif reason := unfit.get(row.key):
-            failed = {"state": State.FAILED, "error": reason, "failure_group": group_of(reason, row.key)}
-            update_items(conn, pipeline, [row.id], **OUT_OF_QUEUE | failed, before_requeue=None)
+            causes[row.id] = OUT_OF_QUEUE | {"error": reason, "failure_group": group_of(reason, row.key)}
             failures.append(Event(row.id, Fate.FAILED, row.version, row.size, detail=reason))
+    update_many(conn, items, causes, state=State.FAILED, before_requeue=None, updated_at=pipeline.now)
     if outside:
         update_items(conn, pipeline, outside, state=State.PENDING)
         sort_into_lanes(conn, pipeline, definition)
@@ -184,6 +188,8 @@ def begin_launch(
     time_left: timedelta | None = None,
     lease: timedelta = DEFAULT_LEASE,
     release: str | None = None,
+    task_try: int | None = None,
+    in_task: bool = False,
 ) -> Execution | NoLaunch:
     """The batch's live execution, or else a fresh token over the items that it holds or can retake."""
     pipeline = lock_pipeline(conn, name)
@@ -192,8 +198,11 @@ def begin_launch(
     seen |= {"task_id": task.task_id, "map_index": task.map_index} if task else {}
     if batch.state == "launched":
         conn.execute(UPDATE_BATCH, seen)
-        live = select(executions.c.token).where(executions.c.batch_id == batch.id, *LIVE)
-        return execution_of(conn, conn.execute(live).scalar_one())
+        live = (executions.c.batch_id == batch.id, *LIVE)
+        # This try sees the job end. Work inside a task stays in the log of the try that did it.
+        if task_try and not in_task:
+            conn.execute(executions.update().where(*live).values(task_try=task_try))
+        return execution_of(conn, conn.execute(select(executions.c.token).where(*live)).scalar_one())
     rows = _launchable(conn, batch, _OVERWRITTEN)
     if not (ids := [id_ for id_, *_ in rows]):
         return NoLaunch.NOTHING_LEFT
@@ -214,6 +223,7 @@ def begin_launch(
         "runner": runner,
         "job": platforms.job_name(runner),
         "release": release,
+        "task_try": task_try,
         "max_attempts": policy.max_attempts,
         "retry_seconds": policy.retry_delay.total_seconds(),
         "created_at": pipeline.now,
@@ -222,7 +232,7 @@ def begin_launch(
     conn.execute(_ADD_EXECUTION, intent)
     conn.execute(UPDATE_BATCH, seen | {"state": "launched"})
     retaken = [id_ for id_, overwritten, state, _ in rows if overwritten or state == State.PENDING]
-    hold_items(conn, pipeline, retaken, batch.id)
+    hold_items(conn, pipeline, {batch.id: retaken})
     return execution_of(conn, token)
 
 

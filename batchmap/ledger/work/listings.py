@@ -11,7 +11,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import compress
 from operator import ne
@@ -41,10 +41,11 @@ from batchmap.ledger.db.rows import (
 from batchmap.ledger.db.schema import companions, items, sources
 from batchmap.ledger.work.companions import AFTER_ANY_TEXT, awaiting, known_companions, set_apart
 from batchmap.ledger.work.lanes import in_chunks, sort_into_lanes
-from batchmap.model import Discovery, Period, Reason, Run, State
+from batchmap.model import Discovery, Mismatch, Period, Reason, Run, State
 from batchmap.policy.definition import Definition
 from batchmap.sources.patterns import Pattern
 from batchmap.sources.spec import SourceSpec
+from batchmap.text import storable
 from batchmap.text.times import parse_moment
 
 # A name whose file was moved or deleted has no known version.
@@ -100,8 +101,6 @@ class Listing:
     may_be_empty: bool = False
     # No listing of this source that found anything has completed.
     is_first: bool = False
-    # For `Results`: the columns that items take over from the earlier pipeline.
-    inherited: Mapping[str, Any] = field(default_factory=dict)
 
 
 def begin_listing(
@@ -140,6 +139,9 @@ def finish_listing(conn: Connection, listing: Listing, found: Discovery, *, whol
     pipeline, source = lock_pipeline(conn, listing.pipeline), _source_row(conn, listing.source_id)
     if whole:
         update_pipeline(conn, pipeline, listed_at=pipeline.now, unlisted=found.unlisted or None)
+    if whole or found.matched:
+        is_wrong = isinstance(found.hint, Mismatch)
+        update_pipeline(conn, pipeline, no_match=storable(str(found.hint)) if is_wrong else None)
     values = {
         "listing_hints": listing.hints or None,
         "first_listed_at": source.first_listed_at or listing.started_at,
@@ -232,7 +234,10 @@ def adopt_source(conn: Connection, pipeline: Row, definition: Definition) -> Row
         conn.execute(sources.update().where(sources.c.pipeline_id == pipeline.id).values(position=None))
         if not spec.reruns_overwrites:  # Each was done before it changed, and changes no longer count.
             finished = OUT_OF_QUEUE | {"state": State.DONE, "error": None, "updated_at": pipeline.now}
-            conn.execute(items.update().where(*for_reason(pipeline, Reason.REWRITTEN)).values(finished))
+            finished["result_number"] = number = pipeline.results_made + 1
+            stopped = items.update().where(*for_reason(pipeline, Reason.REWRITTEN))
+            if conn.execute(stopped.values(finished)).rowcount:
+                update_pipeline(conn, pipeline, results_made=number)
     own = select(sources).where(sources.c.pipeline_id == pipeline.id)
     if (row := conn.execute(own.where(sources.c.key == spec.key)).first()) is not None:
         return row

@@ -8,26 +8,26 @@ If its period is not known yet, it is set aside with no interval until a run rec
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Text, exists, func, literal, or_, select
+from sqlalchemy import Text, exists, func, or_, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among
+from batchmap.ledger.db.dialects import among, insert_many, update_many
 from batchmap.ledger.db.rows import (
     NO_LANE,
     for_reason,
     load_items,
     lock_pipeline,
-    rearrange_items,
     schedule_rechecks,
     update_items,
 )
 from batchmap.ledger.db.schema import items, periods, runs, sources
+from batchmap.ledger.db.seeking import latest_runs_of
 from batchmap.ledger.work.companions import AFTER_ANY_TEXT, awaiting
 from batchmap.ledger.work.lanes import SET_ASIDE
 from batchmap.ledger.work.listings import Listing
@@ -42,6 +42,7 @@ _LIST_AFTER = 0.25
 _MOST_PERIODS_A_RUN = 1000
 # For this long, a file that waits for a companion has its period listed in every run.
 _COMPANIONS_EXPECTED = timedelta(days=7)
+_STORED = ("pattern", "prefix", "date", "interval_start", "interval_end", "on_schedule", "changed_at")
 _COLUMNS = [items.c[name] for name in ("key", "version", "scope", "state", "interval_start", "interval_end")]
 
 
@@ -83,21 +84,15 @@ def record_periods(
     conn: Connection, listing: Listing, found: Sequence[Period], strays: Collection[Row] = ()
 ) -> None:
     """Each is due from now until a listing of it completes. `strays` are files with another period's interval."""
-    pipeline = lock_pipeline(conn, listing.pipeline)
-    for period in found:
-        assert period.pattern and period.tick
-        start, end = period.interval or (None, None)
-        values = {"date": period.tick.date, "interval_start": start, "interval_end": end}
-        values |= {"changed_at": _time_of(period, listing)}
-        same = {"source_id": listing.source_id, "pattern": period.pattern}
-        if (row := conn.execute(select(periods).filter_by(**same)).first()) is None:
-            start_of_keys = Pattern.parse(period.pattern).prefix
-            new = {"pipeline_id": listing.pipeline_id, "prefix": start_of_keys}
-            conn.execute(periods.insert(), same | new | values | {"on_schedule": period.tick.on_schedule})
-        else:
-            due = {"next_look_at": None, "on_schedule": row.on_schedule or period.tick.on_schedule}
-            newer = values if period.tick.date >= row.date else {}
-            conn.execute(periods.update().filter_by(id=row.id).values(**due, **newer))
+    wanted = {str(period.pattern): _columns_of(period, listing) for period in found}
+    pipeline, changes = lock_pipeline(conn, listing.pipeline), {}
+    for row in _rows_of(conn, listing, wanted):
+        values = wanted.pop(row.pattern)
+        due = {"on_schedule": row.on_schedule or values["on_schedule"]}
+        changes[row.id] = values | due if values["date"] >= row.date else due
+    update_many(conn, periods, changes, next_look_at=None)
+    shared = {"pipeline_id": pipeline.id, "source_id": listing.source_id}
+    insert_many(conn, periods, _STORED, [list(values.values()) for values in wanted.values()], shared)
     # Read again under the lock, since a run may have claimed some.
     current = load_items(conn, [row.id for row in strays], *_COLUMNS)
     rows = [row for row in current if row.state in (State.PENDING, State.FAILED)]
@@ -135,8 +130,7 @@ def periods_that_may_hold(
 ) -> list[Period]:
     """The periods whose prefix starts one of `keys`, or ends in the folder of one of `beside`. Latest first."""
     own = periods.c.source_id == listing.source_id
-    lengths = conn.execute(select(func.length(periods.c.prefix)).where(own).distinct()).scalars()
-    holds = among(conn, periods.c.prefix, {key[:length] for length in lengths for key in keys})
+    holds = among(conn, periods.c.prefix, _prefixes_of(conn, keys, own))
     if beside:
         # Trimming every character but the slash leaves the folder.
         folder = func.rtrim(periods.c.prefix, func.replace(periods.c.prefix, "/", ""), type_=Text)
@@ -149,31 +143,28 @@ def has_periods(conn: Connection, **of: int) -> bool:
     return conn.execute(select(periods.c.id).filter_by(**of).limit(1)).first() is not None
 
 
-def record_period_listed(
-    conn: Connection, listing: Listing, period: Period, found: Discovery, error: str | None = None
-) -> None:
-    """A period has been listed, or has failed to be. Set when it is next due."""
+def record_periods_listed(conn: Connection, listing: Listing, ended: Mapping[str, Discovery | str]) -> None:
+    """Set when each period is next due. `ended` has, by pattern, what its listing found or why that failed."""
     lock_pipeline(conn, listing.pipeline)
-    row = conn.execute(select(periods).filter_by(source_id=listing.source_id, pattern=period.pattern)).one()
-    values: dict[str, object] = {"error": error and storable(error)}
-    if not error:
-        now = _time_of(listing.period, listing)
+    now, changes = _time_of(listing.period, listing), dict[int, dict[str, object]]()
+    for row in _rows_of(conn, listing, ended):
+        if isinstance(found := ended[row.pattern], str):
+            changes[row.id] = {"error": storable(found)}
+            continue
         changed_at = max(now, row.changed_at or now) if found.new or not row.changed_at else row.changed_at
-        next_look_at = now + (now - min(changed_at, now)) * _LIST_AFTER
-        is_complete = not (found.too_young or found.unlisted)
-        values |= {"was_listed": True, "changed_at": changed_at}
-        values |= {"next_look_at": max(next_look_at, row.next_look_at or now) if is_complete else None}
-    conn.execute(periods.update().filter_by(id=row.id).values(values))
+        next_look_at = max(now + (now - min(changed_at, now)) * _LIST_AFTER, row.next_look_at or now)
+        due = {"next_look_at": None if found.too_young or found.unlisted else next_look_at}
+        changes[row.id] = {"error": None, "was_listed": True, "changed_at": changed_at, **due}
+    update_many(conn, periods, changes)
 
 
 def watch_for_return(conn: Connection, pipeline: Row, keys: Collection[str]) -> None:
     """Have the next run read these names again. A file that has gone may be replaced, or its mount come back."""
     schedule_rechecks(conn, pipeline, dict.fromkeys(keys, pipeline.now))
-    if keys and has_periods(conn, pipeline_id=pipeline.id):
-        for key in keys:
-            holds_it = func.substr(literal(key), 1, func.length(periods.c.prefix)) == periods.c.prefix
-            own = periods.update().where(periods.c.pipeline_id == pipeline.id, holds_it)
-            conn.execute(own.values(next_look_at=None, changed_at=None))
+    own = periods.c.pipeline_id == pipeline.id
+    if keys and (starts := _prefixes_of(conn, keys, own)):
+        holding = periods.update().where(own, among(conn, periods.c.prefix, starts))
+        conn.execute(holding.values(next_look_at=None, changed_at=None))
 
 
 class Strays:
@@ -193,8 +184,11 @@ class Strays:
 
 def _found_by_another_pattern(conn: Connection, listing: Listing) -> list[Row]:
     """The unfinished files, if this is the first discovery since an edit."""
-    discovered = (runs.c.pipeline_id == listing.pipeline_id, runs.c.discovered_at.is_not(None))
-    latest = select(runs.c.source_id).where(*discovered).order_by(runs.c.id.desc()).limit(1)
+    latest = (
+        latest_runs_of(listing.pipeline_id, runs.c.source_id)
+        .where(runs.c.discovered_at.is_not(None))
+        .limit(1)
+    )
     before = conn.execute(select(sources.c.spec).where(sources.c.id == latest.scalar_subquery())).scalar()
     if not listing.definition.dates_files or (before or {}).get("shape") == listing.definition.source.shape:
         return []
@@ -204,17 +198,34 @@ def _found_by_another_pattern(conn: Connection, listing: Listing) -> list[Row]:
 
 def _redate(conn: Connection, pipeline: Row, rows: Collection[Row], periods: Sequence[Period]) -> None:
     """Give each item the interval of the first period that holds it, and set the other pending ones aside."""
-    strays = Strays(rows)
+    strays, dated, aside = Strays(rows), {}, []
     for period in periods:
-        if its := strays.take(period):
-            start, end = period.interval or (None, None)
-            rearrange_items(
-                conn, [row.id for row in its], interval_start=start, interval_end=end, lane_id=NO_LANE
-            )
-            aside = [row.id for row in its if row.state == State.SKIPPED]
-            update_items(conn, pipeline, aside, state=State.PENDING, error=None, reason=None)
+        start, end = period.interval or (None, None)
+        for row in strays.take(period):
+            dated[row.id] = {"interval_start": start, "interval_end": end}
+            aside += [row.id] if row.state == State.SKIPPED else []
+    update_many(conn, items, dated, lane_id=NO_LANE)
+    update_items(conn, pipeline, aside, state=State.PENDING, error=None, reason=None)
     waiting = [row.id for row in strays.left.values() if row.state == State.PENDING]
     update_items(conn, pipeline, waiting, interval_start=None, interval_end=None, **SET_ASIDE)
+
+
+def _rows_of(conn: Connection, listing: Listing, patterns: Collection[str]) -> Sequence[Row]:
+    own = (periods.c.source_id == listing.source_id, among(conn, periods.c.pattern, patterns))
+    return conn.execute(select(periods).where(*own)).all()
+
+
+def _prefixes_of(conn: Connection, keys: Collection[str], own: ColumnElement[bool]) -> set[str]:
+    """The starts of the keys that are as long as some period's prefix."""
+    lengths = conn.scalars(select(func.length(periods.c.prefix)).where(own).distinct())
+    return {key[:length] for length in lengths for key in keys}
+
+
+def _columns_of(period: Period, listing: Listing) -> dict[str, Any]:
+    assert period.pattern and period.tick
+    where = period.pattern, Pattern.parse(period.pattern).prefix
+    when = period.tick.date, *(period.interval or (None, None)), period.tick.on_schedule
+    return dict(zip(_STORED, (*where, *when, _time_of(period, listing)), strict=True))
 
 
 def _time_of(period: Period, listing: Listing) -> datetime:

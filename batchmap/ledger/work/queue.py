@@ -31,6 +31,7 @@ from batchmap.ledger.db.dialects import (
     inline,
     not_among,
     packed,
+    update_many,
 )
 from batchmap.ledger.db.rows import update_pipeline
 from batchmap.ledger.db.schema import batches, events, executions, items, lanes, runs
@@ -64,7 +65,6 @@ _NEW_IN_LANE = (
     IS_NEW,
 )
 _BY_AGE = attrgetter("queued_at", "modified_at", "id")
-_SET_TURNS = lanes.update().where(lanes.c.id == bindparam("lane"))
 
 
 @dataclass(frozen=True)
@@ -321,8 +321,7 @@ def _pass_turns(conn: Connection, now: datetime, served: Sequence[tuple[Row, int
     turns = {lane.id: dict(lane.turns or {}) for lane, _ in served}
     for job, (lane, share) in enumerate(served):
         turns[lane.id][str(lane.priority)] = Turn(now.timestamp(), job, share)
-    if turns:
-        conn.execute(_SET_TURNS, [{"lane": lane, "turns": its} for lane, its in turns.items()])
+    update_many(conn, lanes, {lane: {"turns": its} for lane, its in turns.items()})
 
 
 def _in_turn(*players: Iterator[Each] | Sequence[Each]) -> Iterator[Each]:

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 from sqlalchemy.engine import Connection
 
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among, insert_many
+from batchmap.ledger.db.dialects import among, insert_many, update_many
 from batchmap.ledger.db.rows import (
+    FIRST_QUEUED_AT,
     NEVER_LISTED,
     NO_LANE,
     Event,
     add_events,
-    keep_found_at,
     lock_pipeline,
     makers_of,
     mark_gone,
@@ -25,13 +26,13 @@ from batchmap.ledger.db.rows import (
 )
 from batchmap.ledger.db.schema import executions, items, pipelines, runs, todos
 from batchmap.ledger.work import companions
-from batchmap.ledger.work.lanes import Lanes
+from batchmap.ledger.work.lanes import lanes_of
 from batchmap.ledger.work.listings import (
     BEFORE_CUTOFF,
     Listing,
     familiar,
 )
-from batchmap.model import Listed, Reason, State, maker_of
+from batchmap.model import Listed, Priority, Reason, State, maker_of
 from batchmap.policy.new_versions import after_new_version, inherited_priority
 from batchmap.storage.same_file import changed_at
 
@@ -40,10 +41,24 @@ _OWN_OUTPUT = {
     "error": "An output or a moved file of this pipeline.",
     "reason": Reason.OUTPUT,
 }
-_COMPARED = (
-    "reason id key version claimed_version state listing modified_at batch_id attempts failures rewrites "
+_NAMES = (
+    "reason scope key version claimed_version state listing modified_at batch_id attempts failures rewrites "
     "tidied_at priority moved_to output earlier_uploads"
 )
+COMPARED = [items.c[name] for name in _NAMES.split()]
+
+
+class Origin(NamedTuple):
+    """The columns that an item has from its period or, with `Results`, from the earlier pipeline's item."""
+
+    scope: str
+    interval_start: datetime | None
+    interval_end: datetime | None
+    priority: int = Priority.NORMAL
+    earlier_uploads: int | None = None
+
+
+Found = tuple[Listed, Origin]
 
 
 def record(conn: Connection, listing: Listing, found: Sequence[Listed]) -> tuple[int, int]:
@@ -54,11 +69,14 @@ def record(conn: Connection, listing: Listing, found: Sequence[Listed]) -> tuple
     pipeline = lock_pipeline(conn, listing.pipeline)
     record_them = _record_with_companions if listing.definition.source.ready_when else _record_items
     new, skipped = record_them(conn, pipeline, listing, found)
-    if listing.run_row is not None and new:
-        conn.execute(
-            runs.update().where(runs.c.id == listing.run_row).values(new_items=runs.c.new_items + new)
-        )
+    count_for_run(conn, listing, new)
     return new, skipped
+
+
+def count_for_run(conn: Connection, listing: Listing, new: int) -> None:
+    if listing.run_row is not None and new:
+        own = runs.update().where(runs.c.id == listing.run_row)
+        conn.execute(own.values(new_items=runs.c.new_items + new))
 
 
 def record_absence(conn: Connection, listing: Listing, keys: Collection[str]) -> None:
@@ -101,38 +119,47 @@ def _record_with_companions(
 def _record_items(
     conn: Connection, pipeline: Row, listing: Listing, found: Sequence[Listed]
 ) -> tuple[int, int]:
-    scope = listing.period.scope
-    unknown = {file.key: file for file in found}
-    same = (items.c.pipeline_id == pipeline.id, items.c.scope == scope, among(conn, items.c.key, unknown))
-    rows = conn.execute(select(*(items.c[name] for name in _COMPARED.split())).where(*same))
-    known = [(row, unknown.pop(row.key)) for row in rows]
+    origin = Origin(listing.period.scope, *(listing.period.interval or (None, None)))
+    own = (items.c.pipeline_id == pipeline.id, items.c.scope == origin.scope)
+    rows = conn.execute(
+        select(items.c.id, *COMPARED).where(*own, among(conn, items.c.key, {f.key for f in found}))
+    ).all()
+    return merge(conn, pipeline, listing, [(file, origin) for file in found], rows)
+
+
+def merge(
+    conn: Connection, pipeline: Row, listing: Listing, found: Sequence[Found], rows: Sequence[Row]
+) -> tuple[int, int]:
+    """As `record`, given the `COMPARED` columns of the items that the ledger already has."""
+    unknown = {(each[1].scope, each[0].key): each for each in found}
+    known = [(row, *unknown.pop((row.scope, row.key))) for row in rows]
     differing = [
-        (row, file)
-        for row, file in known
+        (row, file, origin)
+        for row, file, origin in known
         if row.version != file.version
         or row.state == State.GONE
         # Its file was moved or deleted before the listing began, so what was found is a new upload.
         or (row.tidied_at and row.tidied_at < listing.started_at)
     ]
-    changed = [(row, file) for row, file in differing if row.listing < listing.number]
+    changed = [each for each in differing if each[0].listing < listing.number]
     # These were written since this listing began, so either version may be the newer. No message may follow.
     schedule_rechecks(
-        conn, pipeline, {row.key: pipeline.now for row, _ in differing if row.listing >= listing.number}
+        conn, pipeline, {row.key: pipeline.now for row, *_ in differing if row.listing >= listing.number}
     )
-    outputs = [unknown.pop(key) for key in _own_outputs(conn, pipeline, unknown)]
+    made = _own_outputs(conn, pipeline, [key for _, key in unknown])
+    outputs = [unknown.pop(name) for name in list(unknown) if name[1] in made]
     old = []
     if listing.cutoff:
         is_familiar = familiar(conn, pipeline)
-        older = [file for file in unknown.values() if file.modified < listing.cutoff]
-        old = [unknown.pop(file.key) for file in older if not is_familiar(file.key, file.version, scope)]
-    recorder = _Recorder(conn, pipeline, listing)
-    recorder.insert(list(unknown.values()), {"state": State.PENDING})
-    recorder.insert(old, BEFORE_CUTOFF)
-    recorder.insert(outputs, _OWN_OUTPUT)
-    return len(unknown) + recorder.update(changed), len(old)
+        older = [(file, its.scope) for file, its in unknown.values() if file.modified < listing.cutoff]
+        old = [unknown.pop((scope, f.key)) for f, scope in older if not is_familiar(f.key, f.version, scope)]
+    _insert(conn, pipeline, listing, unknown.values(), {"state": State.PENDING})
+    _insert(conn, pipeline, listing, old, BEFORE_CUTOFF)
+    _insert(conn, pipeline, listing, outputs, _OWN_OUTPUT)
+    return len(unknown) + _update(conn, pipeline, listing, changed), len(old)
 
 
-def _own_outputs(conn: Connection, pipeline: Row, keys: Collection[str]) -> list[str]:
+def _own_outputs(conn: Connection, pipeline: Row, keys: Collection[str]) -> set[str]:
     """The keys that this pipeline wrote or moved itself. Only a pattern that was widened later selects any."""
     found: set[str] = set()
     for column in (items.c.output, items.c.moved_to):
@@ -140,7 +167,7 @@ def _own_outputs(conn: Connection, pipeline: Row, keys: Collection[str]) -> list
         if keys and conn.execute(made.limit(1)).first():
             addresses = {address for key in keys for address in output_addresses(key)}
             found.update(conn.execute(made.where(among(conn, column, addresses))).scalars())
-    return [key for key in keys if not found.isdisjoint(output_addresses(key))] if found else []
+    return {key for key in keys if found and not found.isdisjoint(output_addresses(key))}
 
 
 def _other_documents(conn: Connection, rows: Sequence[Row]) -> set[int]:
@@ -164,96 +191,86 @@ def _other_documents(conn: Connection, rows: Sequence[Row]) -> set[int]:
     return {row.id for row in rows if is_another(row)}
 
 
-class _Recorder:
-    def __init__(self, conn: Connection, pipeline: Row, listing: Listing) -> None:
-        self._conn, self._pipeline, self._listing = conn, pipeline, listing
-        self._lanes = Lanes(conn, pipeline, listing.definition)
-        self._share_of = listing.definition.share_of
-        interval = listing.period.interval
-        self._start = interval.start if interval else None
-        end = interval.end if interval else None
-        self._queued = {"queued_at": listing.started_at, "interval_start": self._start, "interval_end": end}
+def _lanes(conn: Connection, pipeline: Row, listing: Listing, found: Collection[Found]) -> list[int]:
+    placed = [(file.key, file.size, origin.scope, origin.interval_start) for file, origin in found]
+    return lanes_of(conn, pipeline, listing.definition, placed)
 
-    def insert(self, files: list[Listed], values: Mapping[str, object]) -> None:
-        pipeline, listing = self._pipeline, self._listing
-        by_lane: dict[int, list[Listed]] = defaultdict(list)
-        if listing.definition.routes:
-            for file in files:
-                by_lane[self._lane_of(file)].append(file)
-        elif files:
-            by_lane[self._lane_of(files[0])] = files
-        shared = {"pipeline_id": pipeline.id, "scope": listing.period.scope, "listing": pipeline.listings}
-        shared |= {"updated_at": pipeline.now, **self._queued, **listing.inherited, **values}
-        for lane, its in by_lane.items():
-            names: tuple[str, ...] = ("key", "version", "size", "modified_at")
-            rows: Sequence[Sequence[object]] = its
-            if listing.definition.fair_by:
-                names, rows = (*names, "share"), [(*file, self._share_of(file.key)) for file in its]
-            insert_many(self._conn, items, names, rows, shared | {"lane_id": lane})
 
-    def update(self, changed: list[tuple[Row, Listed]]) -> int:
-        """Apply new versions and returns of gone files. Returns how many items became pending."""
-        conn, pipeline, reruns = self._conn, self._pipeline, self._listing.definition.source.reruns_overwrites
-        spans = self._spans([row.batch_id for row, _ in changed if row.batch_id])
-        alike: dict[tuple[str, ...], list[dict[str, object]]] = defaultdict(list)
-        inherited = self._listing.inherited
-        history, new, others = [], 0, _other_documents(conn, [row for row, _ in changed])
-        for row, file in changed:
-            values = {"row": row.id, "version": file.version, "size": file.size, "modified_at": file.modified}
-            if self._was_imported(row, file) or self._is_before_cutoff(row, file):
-                values |= self._queued
-            else:
-                # No job rewrites a result, however often the earlier pipeline makes a new one meanwhile.
-                during_job = not inherited and any(
-                    start <= file.modified <= (end or file.modified) for start, end in spans[row.batch_id]
-                )
-                change = after_new_version(row, file.version, reruns_overwrites=reruns, during_job=during_job)
-                values |= change.columns | (
-                    self._queued | {"updated_at": pipeline.now} if change.requeues else {}
-                )
-                values |= {"earlier_uploads": (row.earlier_uploads or 0) + 1} if row.id in others else {}
-                if inherited:
-                    values |= {**inherited, "priority": inherited_priority(row, inherited["priority"])}
-                kind = "returned" if row.version == file.version else "overwritten"
-                history.append(Event(row.id, kind, file.version, file.size))
-            # Its size or interval may now give it another lane, which the next claim finds.
-            values |= {"lane_id": self._lane_of(file) if "queued_at" in values else NO_LANE}
-            values |= {"share": self._share_of(file.key)}
-            new += values.get("state") == State.PENDING != row.state
-            alike[tuple(values)].append(values)
-        keep_found_at(conn, [each.item_id for each in history])
-        for group in alike.values():
-            conn.execute(
-                items.update().where(items.c.id == bindparam("row")).values(listing=pipeline.listings), group
-            )
-        add_events(conn, pipeline, history)
-        return new
+def _insert(
+    conn: Connection, pipeline: Row, listing: Listing, found: Collection[Found], state: Mapping[str, object]
+) -> None:
+    share_of, lanes = listing.definition.share_of, _lanes(conn, pipeline, listing, found)
+    names = ("key", "version", "size", "modified_at", *Origin._fields, "lane_id", "share")
+    rows = [(*file, *its, lane, share_of(file.key)) for (file, its), lane in zip(found, lanes, strict=True)]
+    shared = {"pipeline_id": pipeline.id, "listing": pipeline.listings, "updated_at": pipeline.now}
+    insert_many(conn, items, names, rows, {**shared, "queued_at": listing.started_at, **state})
 
-    def _spans(self, batch_ids: list[int]) -> dict[int, list[tuple[datetime, datetime | None]]]:
-        """When each batch's executions were sent, and ended."""
-        spans = defaultdict(list)
-        sent = (among(self._conn, executions.c.batch_id, batch_ids), executions.c.sent_at.is_not(None))
-        query = select(executions.c.batch_id, executions.c.sent_at, executions.c.ended_at).where(*sent)
-        for row in self._conn.execute(query) if batch_ids else ():
-            spans[row.batch_id].append((row.sent_at, row.ended_at))
-        return spans
 
-    def _is_before_cutoff(self, row: Row, file: Listed) -> bool:
-        """With `Results`, start_from= also covers the keys that were done under another source."""
-        cutoff, is_new_source = (
-            self._listing.cutoff,
-            maker_of(file.version) not in (None, maker_of(row.version)),
+def _update(
+    conn: Connection, pipeline: Row, listing: Listing, changed: list[tuple[Row, Listed, Origin]]
+) -> int:
+    """Apply new versions and returns of gone files. Returns how many items became pending."""
+    source, rows = listing.definition.source, [row for row, *_ in changed]
+    # No job rewrites a result, however often the earlier pipeline makes a new one meanwhile.
+    spans = _spans(conn, [row.batch_id for row in rows if row.batch_id and not source.results_of])
+    lanes = _lanes(conn, pipeline, listing, [each[1:] for each in changed])
+    history, new, others = [], 0, _other_documents(conn, rows)
+    adopted, replaced = {}, {}
+    for (row, file, origin), lane in zip(changed, lanes, strict=True):
+        values = {"version": file.version, "size": file.size, "modified_at": file.modified}
+        # Its size may now give it another lane, which the next claim finds.
+        values |= {"lane_id": NO_LANE, "share": listing.definition.share_of(file.key)}
+        queued = {"queued_at": listing.started_at, "lane_id": lane}
+        queued |= {"interval_start": origin.interval_start, "interval_end": origin.interval_end}
+        if _counts_as_done(pipeline, listing, row, file):
+            adopted[row.id] = values | queued
+            continue
+        during_job = any(
+            start <= file.modified <= (end or file.modified) for start, end in spans[row.batch_id]
         )
-        return bool(cutoff and is_new_source and row.state == State.DONE and file.modified < cutoff)
+        change = after_new_version(
+            row, file.version, reruns_overwrites=source.reruns_overwrites, during_job=during_job
+        )
+        values |= change.columns | (queued | {"updated_at": pipeline.now} if change.requeues else {})
+        if source.reruns_overwrites and (row.version != file.version or row.tidied_at):
+            values["result_number"] = None  # Its result describes what is no longer there, and is withdrawn.
+        if source.results_of:
+            values["priority"] = inherited_priority(row, origin.priority)
+            values["earlier_uploads"] = origin.earlier_uploads
+        elif row.id in others:
+            values["earlier_uploads"] = (row.earlier_uploads or 0) + 1
+        kind = "returned" if row.version == file.version else "overwritten"
+        history.append(Event(row.id, kind, file.version, file.size))
+        new += values.get("state") == State.PENDING != row.state
+        replaced[row.id] = values
+    update_many(conn, items, adopted, listing=pipeline.listings)
+    update_many(conn, items, replaced, listing=pipeline.listings, found_at=FIRST_QUEUED_AT)
+    add_events(conn, pipeline, history)
+    return new
 
-    def _was_imported(self, row: Row, file: Listed) -> bool:
-        """An import names no version. It means the first one listed, unless that was written afterwards."""
-        if row.listing != NEVER_LISTED or row.state != State.DONE:
-            return False
-        is_value = self._listing.definition.source.once is not None  # Values are dated when they are listed.
-        # A local file can arrive with an old time. Before a first listing, a chmod would look the same.
-        arrived = self._pipeline.listed_at and not is_value and changed_at(file.key)
-        return is_value or max(file.modified, arrived or file.modified) <= row.modified_at
 
-    def _lane_of(self, file: Listed) -> int:
-        return self._lanes.of(file.key, file.size, self._listing.period.scope, self._start)
+def _spans(conn: Connection, batch_ids: list[int]) -> dict[int, list[tuple[datetime, datetime | None]]]:
+    """When each batch's executions were sent, and ended."""
+    spans = defaultdict(list)
+    sent = (among(conn, executions.c.batch_id, batch_ids), executions.c.sent_at.is_not(None))
+    query = select(executions.c.batch_id, executions.c.sent_at, executions.c.ended_at).where(*sent)
+    for row in conn.execute(query) if batch_ids else ():
+        spans[row.batch_id].append((row.sent_at, row.ended_at))
+    return spans
+
+
+def _counts_as_done(pipeline: Row, listing: Listing, row: Row, file: Listed) -> bool:
+    """Whether an item that was done without a version from this source takes this one, and stays done."""
+    if row.state != State.DONE:
+        return False
+    # With `Results`, start_from= also covers the keys that were done under another source.
+    is_old = listing.cutoff and file.modified < listing.cutoff
+    if is_old and maker_of(file.version) not in (None, maker_of(row.version)):
+        return True
+    if row.listing != NEVER_LISTED:
+        return False
+    # An import names no version. It means the first one listed, unless that was written afterwards.
+    is_value = listing.definition.source.once is not None  # Values are dated when they are listed.
+    # A local file can arrive with an old time. Before a first listing, a chmod would look the same.
+    arrived = pipeline.listed_at and not is_value and changed_at(file.key)
+    return is_value or max(file.modified, arrived or file.modified) <= row.modified_at

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 from sqlalchemy.engine import Connection
 
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among
+from batchmap.ledger.db.dialects import update_many
 from batchmap.ledger.db.rows import (
     Event,
     add_events,
     add_todos,
     load_items,
     lock_pipeline,
-    update_items,
     update_pipeline,
 )
 from batchmap.ledger.db.schema import UNCREDITED, batches, executions, items, runs
@@ -50,7 +48,7 @@ _LAUNCH = (
     .where(executions.c.token == bindparam("token"))
 )
 _END_LAUNCH = executions.update().where(executions.c.token == bindparam("launch"))
-_COLUMNS = [items.c[name] for name in ("key", "version", "claimed_version", "size", "result", "output")]
+_COLUMNS = [items.c[name] for name in ("key", "version", "claimed_version", "size", "output")]
 
 
 class _Held(NamedTuple):
@@ -61,7 +59,6 @@ class _Held(NamedTuple):
     version: str
     claimed_version: str
     size: int
-    result: str | None
     output: str | None
     standing: Standing
     verdict: Verdict
@@ -77,6 +74,7 @@ def settle(
     wrote_receipts: bool = False,
     failed_together: bool = False,
     in_progress: Collection[int] = (),
+    finished_at: datetime | None = None,
 ) -> bool:
     """End the execution and move its items on. False, with nothing changed, if another caller came first.
 
@@ -90,9 +88,8 @@ def settle(
     error = error and storable(error)
     verdicts = [each._replace(error=storable(each.error)) if each.error else each for each in verdicts]
     route = route_row(conn, pipeline, job_of(launch.route))
-    _move_items(conn, pipeline, launch, route, verdicts, failed_together)
-    _forbid_undo(conn, launch, verdicts, in_progress)
-    _store_doubts(conn, launch, verdicts, wrote_receipts or launch.runner.get("receipts") is False)
+    is_proven = wrote_receipts or launch.runner.get("receipts") is False
+    _move_items(conn, pipeline, launch, route, verdicts, failed_together, is_proven, in_progress)
     redo_with_new_companions(conn, pipeline, SourceSpec.from_json(pipeline.source).companions, launch.members)
     _learn_from(conn, route, launch.job, outcome, error, verdicts, wrote_receipts)
 
@@ -114,7 +111,7 @@ def settle(
     # A job that succeeded can still have something to say, such as that a result was too large.
     remark = next((each.error for each in verdicts if each.fate is Fate.DONE and each.error), None)
     ending = {"ended_at": pipeline.now, "outcome": outcome, "error": error or remark}
-    ending |= {"credited_to": UNCREDITED if launch.collected_at else None}
+    ending |= {"finished_at": finished_at, "credited_to": UNCREDITED if launch.collected_at else None}
     conn.execute(_END_LAUNCH, ending | {"launch": execution.token})
     return True
 
@@ -126,6 +123,8 @@ def _move_items(
     route: Row,
     verdicts: Sequence[Verdict],
     failed_together: bool,
+    is_proven: bool,
+    in_progress: Collection[int],
 ) -> None:
     successes = [n for n, verdict in enumerate(verdicts, 1) if verdict.fate is Fate.DONE]
     if successes:  # Before the rows are read, since it may give them their attempts back.
@@ -141,9 +140,8 @@ def _move_items(
     streak = extended(before, first_failures(results, route.writes_receipts, failed_together))
     was_broken = None if successes else route.broken_since
     broken_since = was_broken or (pipeline.now if len(streak) == FAILURES_IN_A_ROW else None)
-    _store_states(
-        conn, pipeline, launch, held, {each.id for each in since_success} if broken_since else set()
-    )
+    in_outage = {each.id for each in since_success} if broken_since else set()
+    _store_states(conn, pipeline, launch, held, in_outage, is_proven, in_progress)
     _store_history(conn, pipeline, launch, held)
     if broken_since and not was_broken:
         begin_outage(conn, pipeline, before)
@@ -161,40 +159,45 @@ def _load(conn: Connection, ids: Sequence[int], verdicts: Sequence[Verdict]) -> 
 
 
 def _store_states(
-    conn: Connection, pipeline: Row, launch: Row, held: list[_Held], in_outage: set[int]
+    conn: Connection,
+    pipeline: Row,
+    launch: Row,
+    held: list[_Held],
+    in_outage: set[int],
+    is_proven: bool,
+    in_progress: Collection[int],
 ) -> None:
-    source = SourceSpec.from_json(pipeline.source)
-    reruns = source.reruns_overwrites
+    source, now = SourceSpec.from_json(pipeline.source), pipeline.now
     suspects = sum(each.verdict.fate is Fate.SUSPECT for each in held)
-    common = (pipeline.now, launch.max_attempts, timedelta(seconds=launch.retry_seconds), suspects, reruns)
-    blamed = set(launch.blamed or ())
-    _note_attempts(conn, pipeline, launch, held)
-    # Most items of a batch get the same change, and share one statement.
-    alike: dict[Standing, list[int]] = defaultdict(list)
-    for each in held:
-        situation = Situation(
-            *common, each.version != each.claimed_version, each.id in blamed, each.id in in_outage, each.key
-        )
-        alike[next_state(each.standing, each.verdict, situation)].append(each.id)
-    for standing, ids in alike.items():
-        # Only a listing that starts after this may bring back a file that has gone.
-        listing = {"listing": pipeline.listings} if standing.state == State.GONE else {}
-        requeue = {} if standing.state == State.PENDING else {"before_requeue": None}
-        update_items(conn, pipeline, ids, **standing._asdict(), **listing, **requeue)
+    common = (now, launch.max_attempts, timedelta(seconds=launch.retry_seconds), suspects)
+    blamed, number, reruns = set(launch.blamed or ()), pipeline.results_made + 1, source.reruns_overwrites
+    changes, made = {}, {}
+    for index, each in enumerate(held):
+        verdict, fate, overwritten = each.verdict, each.verdict.fate, each.version != each.claimed_version
+        situation = Situation(*common, reruns, overwritten, each.id in blamed, each.id in in_outage, each.key)
+        values = changes[each.id] = next_state(each.standing, verdict, situation)._asdict()
+        if fate not in _NO_ATTEMPT:
+            values["release"] = launch.release
+        if values["state"] == State.GONE:  # Only a listing that starts after this may bring it back.
+            values["listing"] = pipeline.listings
+        # A redo that began may have replaced some of the old output, so the file cannot go back to done.
+        has_begun = fate not in (*_FINISHED, Fate.UNTOUCHED) or index in in_progress
+        if values["state"] != State.PENDING or fate is Fate.DONE or (has_begun and each.output):
+            values["before_requeue"] = None
+        if fate is Fate.DONE:
+            values["doubt"] = Doubt.EMPTY if verdict.empty else None if is_proven else Doubt.UNPROVEN
+            # What was made of a version that has been replaced is never passed on.
+            values["result_number"] = number if values["state"] == State.DONE else None
+            values["result_priority"] = each.standing.priority
+            made[each.id] = {"result": verdict.result, "output": verdict.output}
+    # Apart, since most items of a batch share their change of state, and SQLite then writes them together.
+    update_many(conn, items, changes, updated_at=now)
+    update_many(conn, items, made)
+    if made:
+        update_pipeline(conn, pipeline, results_made=number)
     if source.tidies:
-        add_todos(conn, pipeline, [each.id for each in held if each.verdict.fate is Fate.DONE])
+        add_todos(conn, pipeline, made)
     watch_for_return(conn, pipeline, [each.key for each in held if each.verdict.fate is Fate.GONE])
-
-
-def _note_attempts(conn: Connection, pipeline: Row, launch: Row, held: list[_Held]) -> None:
-    """Before the states are stored, which ends an item's priority."""
-    if tried := [each.id for each in held if each.verdict.fate not in _NO_ATTEMPT]:
-        changed = (among(conn, items.c.id, tried), items.c.release.is_distinct_from(launch.release))
-        conn.execute(items.update().where(*changed).values(release=launch.release))
-    if done := [each.id for each in held if each.verdict.fate is Fate.DONE]:
-        update_pipeline(conn, pipeline, results_made=(number := pipeline.results_made + 1))
-        result = {"result_number": number, "result_priority": items.c.priority, "before_requeue": None}
-        conn.execute(items.update().where(among(conn, items.c.id, done)).values(result))
 
 
 def _store_history(conn: Connection, pipeline: Row, launch: Row, held: list[_Held]) -> None:
@@ -212,40 +215,6 @@ def _store_history(conn: Connection, pipeline: Row, launch: Row, held: list[_Hel
         for each in held
     ]
     add_events(conn, pipeline, events, token=launch.token, release=launch.release)
-    made = [
-        {"row": each.id, "result": verdict.result, "output": verdict.output}
-        for each in held
-        if (verdict := each.verdict).fate is Fate.DONE
-        and (verdict.result, verdict.output) != (each.result, each.output)
-    ]
-    if made:
-        conn.execute(items.update().where(items.c.id == bindparam("row")), made)
-
-
-def _forbid_undo(
-    conn: Connection, launch: Row, verdicts: Sequence[Verdict], in_progress: Collection[int]
-) -> None:
-    """A redo that began may have replaced some of the old output, so the file cannot go back to done."""
-    begun = [
-        id_
-        for index, (id_, verdict) in enumerate(zip(launch.members, verdicts, strict=True))
-        if verdict.fate not in (*_FINISHED, Fate.UNTOUCHED) or index in in_progress
-    ]
-    if begun:
-        at_risk = (items.c.before_requeue.is_not(None), items.c.output.is_not(None))
-        conn.execute(
-            items.update().where(among(conn, items.c.id, begun), *at_risk).values(before_requeue=None)
-        )
-
-
-def _store_doubts(conn: Connection, launch: Row, verdicts: Sequence[Verdict], is_proven: bool) -> None:
-    alike: dict[Doubt | None, list[int]] = defaultdict(list)
-    for id_, verdict in zip(launch.members, verdicts, strict=True):
-        if verdict.fate is Fate.DONE:
-            alike[Doubt.EMPTY if verdict.empty else None if is_proven else Doubt.UNPROVEN].append(id_)
-    for doubt, ids in alike.items():
-        changed = (among(conn, items.c.id, ids), items.c.doubt.is_distinct_from(doubt))
-        conn.execute(items.update().where(*changed).values(doubt=doubt))
 
 
 def _learn_from(

@@ -17,7 +17,7 @@ from sqlalchemy.sql.expression import Select
 
 from batchmap.errors import BatchmapError, Unavailable
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among, set_each
+from batchmap.ledger.db.dialects import among, update_many
 from batchmap.ledger.db.rows import (
     IS_CURRENT,
     MAY_BE_TIDIED,
@@ -39,7 +39,7 @@ from batchmap.model import PATIENCE, Doubt, Run, State
 from batchmap.policy.needs import Hold
 from batchmap.sources.archive import target_of
 from batchmap.sources.spec import SourceSpec
-from batchmap.storage.moves import Chore
+from batchmap.storage.moves import Chore, Retained
 from batchmap.storage.paths import key_of
 from batchmap.text import storable
 
@@ -152,27 +152,28 @@ def take(
     }
     candidates = [files[row.id] for row in rows if row.wanted and row.id in asked_for]
     holds = who_needs(conn, pipeline, source, candidates, turn.beside)
-    handout, outdated, targets = Handout([], [], [], end=(rows[-1].since, rows[-1].id)), [], {}
+    handout, outdated, changes = Handout([], [], [], end=(rows[-1].since, rows[-1].id)), [], {}
+    begun = {"tried_at": pipeline.now, "run_id": run.id}
     for row in rows:
         target, hold = target_of(source, row.key), holds.get(files[row.id])
         chore = Chore(row.id, row.key, row.version, row.size, target, again)
         target_key = target and key_of(target)
+        held = dict(zip(("held_for", "held_by"), hold or (None, None), strict=True))
         # One that was cut short is seen through even if its name has a new version, which it cannot touch.
         is_wanted = ((row.wanted or row.replaced) and row.target == target_key) if again else row.wanted
         if is_wanted and row.id in asked_for and not hold:
             handout.wanted.append(chore)
-            targets[row.id] = target_key
+            changes[row.id] = held | begun | {"target": target_key}
         elif again:  # What its last try did is undone, and then it waits like the others.
             handout.abandoned.append(chore._replace(target=row.target))
+            changes[row.id] = held | begun
         elif not row.wanted:
             outdated.append(row.id)
-        elif hold:
-            handout.holds.append(hold)
+        else:
+            handout.holds.extend([hold] if hold else [])
+            changes |= {row.id: held} if (row.held_for, row.held_by) != tuple(held.values()) else {}
     conn.execute(todos.delete().where(among(conn, todos.c.id, outdated)))
-    _note_holds(conn, {row: holds.get(files[row.id]) for row in rows})
-    begun = [chore.id for chore in (*handout.wanted, *handout.abandoned)]
-    _update_todos(conn, begun, tried_at=pipeline.now, run_id=run.id)
-    set_each(conn, todos.c.target, targets, {})
+    update_many(conn, todos, changes)
     return handout
 
 
@@ -214,7 +215,8 @@ def record(conn: Connection, turn: Round, endings: Sequence[ChoreEnding]) -> Non
     conn.execute(todos.delete().where(among(conn, todos.c.id, ended)))
     if turn.source.tidies:
         add_todos(conn, pipeline, [rows[each.chore.id].item_id for each in by_kind["abandoned"]])
-    _leave_for_later(conn, by_kind["failed"] + by_kind["postponed"] + by_kind["unseen"])
+    left = by_kind["failed"] + by_kind["postponed"] + by_kind["unseen"]
+    update_many(conn, todos, {each.chore.id: _left_for_later(each) for each in left}, run_id=None)
     review(conn, pipeline, turn.source.companions, [row.item_id for row in rows.values()])
     counts = {
         kind: runs.c[kind] + sum(event.kind == kind for event in history) for kind in ("moved", "deleted")
@@ -244,16 +246,6 @@ def _next_todos(
     return query
 
 
-def _note_holds(conn: Connection, holds: Mapping[Row, Hold | None]) -> None:
-    """Store who needs each to-do's file, where that has changed."""
-    alike = defaultdict(list)
-    for row, hold in holds.items():
-        if (row.held_for, row.held_by) != (needed := hold or (None, None)):
-            alike[needed].append(row.id)
-    for (need, name), ids in alike.items():
-        _update_todos(conn, ids, held_for=need, held_by=name)
-
-
 def _note_gone(conn: Connection, pipeline: Row, reader: Reader, gone: Mapping[File, str | None]) -> None:
     """Tell one pipeline that files have gone, so that it takes the next upload of a name for a new file.
 
@@ -265,7 +257,7 @@ def _note_gone(conn: Connection, pipeline: Row, reader: Reader, gone: Mapping[Fi
     same = [(row, file) for row, file in had if row.version == file.version]
     moved_to = {row.id: gone[file] for row, file in same if row.state == State.DONE}
     moved_to |= {row.id: gone[file] for file, its in reader.archived_as(names).items() for row in its}
-    set_each(conn, items.c.moved_to, moved_to, {"tidied_at": pipeline.now})
+    update_many(conn, items, {id_: {"moved_to": to} for id_, to in moved_to.items()}, tidied_at=pipeline.now)
     # An item that is not done may still have an output, as when it was done, requeued and then skipped.
     # With its input deleted, the next upload must not replace that.
     orphaned = [row.id for row, file in same if row.output and not gone[file] and row.id not in moved_to]
@@ -274,23 +266,12 @@ def _note_gone(conn: Connection, pipeline: Row, reader: Reader, gone: Mapping[Fi
     review(conn, pipeline, SourceSpec.from_json(pipeline.source).companions, [row.id for row, _ in had])
 
 
-def _leave_for_later(conn: Connection, endings: Sequence[ChoreEnding]) -> None:
-    _update_todos(conn, [each.chore.id for each in endings], run_id=None)
-    # These did nothing, so there is nothing to resume.
-    _update_todos(
-        conn, [each.chore.id for each in endings if not (each.error or each.chore.resumed)], tried_at=None
-    )
-    alike = defaultdict(list)
-    for each in endings:
-        if each.error:
-            alike[storable(str(each.error)), isinstance(each.error, Unavailable)].append(each.chore.id)
-    for (error, may_pass), ids in alike.items():
-        _update_todos(conn, ids, error=error, needs_person=not may_pass)
-
-
-def _update_todos(conn: Connection, ids: Collection[int], **values: object) -> None:
-    if ids:
-        conn.execute(todos.update().where(among(conn, todos.c.id, ids)).values(values))
+def _left_for_later(ending: ChoreEnding) -> dict[str, object]:
+    if error := ending.error:
+        return {"error": storable(str(error)), "needs_person": not isinstance(error, Unavailable | Retained)}
+    return (
+        {} if ending.chore.resumed else {"tried_at": None}
+    )  # It did nothing, so there is nothing to resume.
 
 
 def _may_tidy(pipeline: Row, turn: Round) -> bool:
