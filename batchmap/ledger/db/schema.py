@@ -361,7 +361,8 @@ items = Table(
     Column("output", Text),
     # A `Doubt` about that time, which keeps the file from being deleted.
     Column("doubt", Text),
-    # Of that time too: the pipeline's `results_made`, and the item's priority.
+    # Of that time too: the pipeline's `results_made`, and the item's priority. A new version empties the number,
+    # which withdraws the result.
     Column("result_number", BigInteger),
     Column("result_priority", Integer),
     # Of its latest attempt.

@@ -67,9 +67,13 @@ def upgrade() -> None:
         "UPDATE batchmap_sources SET used_at = "
         "(SELECT max(started_at) FROM batchmap_runs WHERE source_id = batchmap_sources.id)"
     )
+    # The result of a file that has been overwritten since is not passed on.
     op.execute(
-        "UPDATE batchmap_items SET result_number = 0 WHERE result IS NOT NULL OR output IS NOT NULL "
-        "OR (state = 'done' AND claimed_version IS NOT NULL AND reason IS NULL)"
+        "UPDATE batchmap_items SET result_number = 0 WHERE (result IS NOT NULL OR output IS NOT NULL "
+        "OR (state = 'done' AND claimed_version IS NOT NULL AND reason IS NULL)) "
+        "AND (state = 'done' OR version = claimed_version AND coalesce((SELECT kind FROM batchmap_events "
+        "WHERE item_id = batchmap_items.id AND kind IN ('done', 'overwritten') ORDER BY id DESC LIMIT 1), '') "
+        "!= 'overwritten')"
     )
     _index_where_set(
         "batchmap_items_results", "batchmap_items", ["pipeline_id", "result_number", "id"], "result_number"
