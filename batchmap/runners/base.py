@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from batchmap.clouds.gcp import GoogleAccess, is_emulator
 from batchmap.errors import BatchmapError, ConfigError
@@ -20,8 +20,8 @@ from batchmap.host import Host
 from batchmap.model import Ending, Handle
 from batchmap.protocol.variables import SECRET_VARIABLE
 from batchmap.runners.invocation import Invocation, Launch
+from batchmap.runners.ledger_storage import LedgerStorage as LedgerStorage
 from batchmap.storage import Service, parse, refuse_mistyped_scheme, storage_for
-from batchmap.storage.place import StagingStorage, Storage
 from batchmap.text.braces import has_template
 from batchmap.text.times import Duration, parse_duration
 
@@ -29,6 +29,7 @@ from batchmap.text.times import Duration, parse_duration
 if TYPE_CHECKING:
     from batchmap.protocol.staging import Staging
     from batchmap.records.checks import Check
+    from batchmap.storage.place import StagingStorage, Storage
 
 _SECONDS_FOR_EACH_POSITION = 0.4
 # So many executions, which is what most runs have, are polled each second.
@@ -45,26 +46,6 @@ _KINDS = {
     "in_task": "batchmap.runners.in_task:InTask",
     "local": "batchmap.runners.local:Local",
 }
-
-
-class LedgerStorage(StagingStorage, Protocol):
-    """Staging in the ledger's database, with a lock for each token that dies with its holder."""
-
-    @property
-    def can_lose_locks(self) -> bool:
-        """Whether a holder that lives can lose its lock, as with its connection."""
-
-    def patient(self, seconds: float) -> StagingStorage:
-        """The same files, for a caller that waits this long for a ledger that is down."""
-
-    def age(self, uri: str) -> float | None:
-        """Seconds since it was written, by the ledger's clock."""
-
-    def hold_lock(self, token: str) -> None: ...
-
-    def release_lock(self, token: str) -> None: ...
-
-    def is_locked(self, token: str) -> bool: ...
 
 
 class Runner(Invocation, ABC):

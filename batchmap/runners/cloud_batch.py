@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from batchmap.clouds import commands
@@ -310,7 +309,7 @@ class CloudBatch(GoogleRunner):
     def _arguments(self) -> dict[str, Any]:
         return {"image": self.image, "name": self.name, **super()._arguments()}
 
-    @cached_property
+    @property
     def _batch(self) -> batch_v1.BatchServiceClient:
         try:
             from google.cloud.batch_v1 import BatchServiceClient

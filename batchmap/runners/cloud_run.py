@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from batchmap.clouds.gcp import REQUEST_TIMEOUT, explained
@@ -132,6 +131,8 @@ class CloudRun(GoogleRunner):
         return JobChecks(self, self.job_name, self.container).all()
 
     def launch(self, launch: Launch) -> Handle:
+        from google.cloud.run_v2 import JobsClient
+
         env = [{"name": name, "value": value} for name, value in self.environment(launch).items()]
         args = self.command_for(launch)
         container = {"name": self.container, "env": env, "args": args, "clear_args": self.args == []}
@@ -144,7 +145,7 @@ class CloudRun(GoogleRunner):
             overrides["timeout"] = {"seconds": max(round(self.timeout.total_seconds()), 1)}
         with self._explained("run", "roles/run.jobsExecutorWithOverrides"):
             request = {"name": self.job_name, "overrides": overrides}
-            operation = self._jobs.run_job(request, retry=None, timeout=REQUEST_TIMEOUT)
+            operation = self.client(JobsClient).run_job(request, retry=None, timeout=REQUEST_TIMEOUT)
         return self._handle(operation.metadata.name, operation.metadata.log_uri)
 
     def _rewritten_in(self, key: str) -> str | None:
@@ -203,7 +204,7 @@ class CloudRun(GoogleRunner):
         return None
 
     def _ending(self, execution: run_v2.Execution) -> Ending:
-        from google.cloud.run_v2 import Condition
+        from google.cloud.run_v2 import Condition, TasksClient
 
         completed = _condition(execution, "Completed")
         # A cancelled execution can finish without an error, so the count must agree.
@@ -213,7 +214,7 @@ class CloudRun(GoogleRunner):
         if _was_cancelled(execution):
             return Ending(Outcome.CANCELLED, "The execution was cancelled.", started=_has_started(execution))
         request = {"parent": execution.name, "page_size": _PAGE_SIZE}
-        tasks = list(self._tasks.list_tasks(request, timeout=REQUEST_TIMEOUT))
+        tasks = list(self.client(TasksClient).list_tasks(request, timeout=REQUEST_TIMEOUT))
         ran = [task for task in tasks if task.start_time or task.last_attempt_result.exit_code]
         if not ran:
             return Ending(Outcome.NEVER_STARTED, f"The container never started. {completed.message}".strip())
@@ -243,23 +244,11 @@ class CloudRun(GoogleRunner):
     def _arguments(self) -> dict[str, Any]:
         return {"job": self.job, **super()._arguments()}
 
-    @cached_property
-    def _jobs(self) -> run_v2.JobsClient:
-        from google.cloud.run_v2 import JobsClient
-
-        return self.client(JobsClient)
-
-    @cached_property
+    @property
     def _executions(self) -> run_v2.ExecutionsClient:
         from google.cloud.run_v2 import ExecutionsClient
 
         return self.client(ExecutionsClient)
-
-    @cached_property
-    def _tasks(self) -> run_v2.TasksClient:
-        from google.cloud.run_v2 import TasksClient
-
-        return self.client(TasksClient)
 
 
 def _image_of(execution: run_v2.Execution) -> str:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from batchmap.clouds.gcp import GoogleAccess, as_chain, explained, is_emulator
 from batchmap.errors import ConfigError
 from batchmap.runners.base import Runner, checked_staging
 from batchmap.runners.invocation import checked_arguments
 from batchmap.storage import GCS, storage_for
-from batchmap.storage.place import Storage
+
+if TYPE_CHECKING:
+    from batchmap.storage.place import Storage
 
 Client = TypeVar("Client")
 
@@ -75,11 +77,17 @@ class GoogleRunner(Runner):
         return f"projects/{self.project}/locations/{self.region}"
 
     def client(self, kind: type[Client]) -> Client:
-        return kind(  # type: ignore[call-arg]
-            credentials=self.google.credentials(self.endpoint)[0],
-            transport="rest",
-            client_options={"api_endpoint": self.endpoint} if self.endpoint else None,
-        )
+        if kind not in self._clients:
+            self._clients[kind] = kind(  # type: ignore[call-arg]
+                credentials=self.google.credentials(self.endpoint)[0],
+                transport="rest",
+                client_options={"api_endpoint": self.endpoint} if self.endpoint else None,
+            )
+        return cast(Client, self._clients[kind])
+
+    @cached_property
+    def _clients(self) -> dict[type, object]:
+        return {}
 
     def _arguments(self) -> dict[str, Any]:
         return {

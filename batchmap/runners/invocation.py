@@ -15,7 +15,6 @@ from batchmap.model import Item
 from batchmap.protocol.variables import FILES_VARIABLE, MANIFEST_VARIABLE, TOKEN_VARIABLE
 from batchmap.text import count
 from batchmap.text.braces import Pair, expressions_in, has_template, pairs_in, rewritten, without_templates
-from batchmap.worker.placeholders import NAMES, has_placeholder, is_spelt_like, lookalikes, substitute, uses
 
 ITEM_PLACEHOLDER = "{item}"
 JOINED = "{keys}"
@@ -54,6 +53,7 @@ class Launch:
 
     def fill(self, text: str) -> str:
         """Put the batch's one item wherever an argument or a variable says `{item}`, and its keys for `{keys}`."""
+        from batchmap.worker.placeholders import substitute
 
         def value(name: str) -> str:
             if name == "keys":
@@ -79,7 +79,7 @@ class KeysUse(NamedTuple):
 
     @property
     def joined(self) -> list[str]:
-        return [text for text in (*self.words, *self.values) if uses(text, "keys")]
+        return [text for text in (*self.words, *self.values) if _uses_keys(text)]
 
     @property
     def spreads(self) -> int:
@@ -94,7 +94,7 @@ class KeysUse(NamedTuple):
             )
         if not runs_for_each_file:  # `batchmap exec` checks its own placeholders.
             _refuse_guesses([*(word for word in self.words if word != SPREAD), *self.values])
-        if any(script != JOINED and uses(script, "keys") for script in _scripts(self.words)):
+        if any(script != JOINED and _uses_keys(script) for script in _scripts(self.words)):
             raise ConfigError(
                 f"{JOINED} is inside a script, where a file's name could run as code. Pass it in env=, "
                 "such as {'FILES': '{keys}'}, and have the script read that variable."
@@ -125,7 +125,10 @@ class Invocation:
 
     @property
     def _runs_for_each_file(self) -> bool:
-        return self._names_exec or any(map(_is_for_the_worker, self.words))
+        """Only `batchmap exec` fills in a placeholder such as {path}, so it must be the job's entrypoint."""
+        return self._names_exec or any(
+            _has_placeholder(word.replace(ITEM_PLACEHOLDER, "")) for word in self.words
+        )
 
     @property
     def _names_exec(self) -> bool:
@@ -207,6 +210,8 @@ class Invocation:
         return [rewritten(self.rendered(word), only_item) for word in self.words]
 
     def _filled(self, setting: str, launch: Launch) -> str:
+        from batchmap.worker.placeholders import lookalikes
+
         for text, name in lookalikes(without_templates(setting)):
             is_known = text == ITEM_PLACEHOLDER or (text == JOINED and self.takes_keys)
             if not is_known and (remedy := self._stray_placeholder(name, launch)):
@@ -218,6 +223,8 @@ class Invocation:
 
     def _stray_placeholder(self, name: str, launch: Launch) -> str | None:
         """What to do about something that looks like a placeholder, or None if it may pass."""
+        from batchmap.worker.placeholders import NAMES, is_spelt_like
+
         is_the_workers = name != "item" and name in NAMES
         if is_spelt_like(name, ["item"]) and not is_the_workers:
             return f"Write {ITEM_PLACEHOLDER}."
@@ -252,7 +259,7 @@ class Invocation:
     def _is_output(self, setting: str) -> bool:
         """Whether it is `Local`'s `output=`, or the `--output` of `batchmap exec`."""
         is_option = setting.startswith("--output=") or ("--output", setting) in pairwise(self.words)
-        return setting == getattr(self, "output", None) or (is_option and has_placeholder(setting))
+        return setting == getattr(self, "output", None) or (is_option and _has_placeholder(setting))
 
     def environment_values(self) -> dict[str, str]:
         """The rendered variables, for `secrets_in`. A value that cannot be rendered here stays as written.
@@ -300,9 +307,21 @@ def _refuse_guesses(texts: Iterable[str]) -> None:
             )
 
 
-def _is_for_the_worker(word: str) -> bool:
-    """Only `batchmap exec` fills in a placeholder such as {path}, so it must be the job's entrypoint."""
-    return has_placeholder(word.replace(ITEM_PLACEHOLDER, ""))
+# Most settings hold no placeholder, and then parsing a DAG file does without the worker's module.
+def _has_placeholder(text: str) -> bool:
+    if "{" not in text:
+        return False
+    from batchmap.worker.placeholders import has_placeholder
+
+    return has_placeholder(text)
+
+
+def _uses_keys(text: str) -> bool:
+    if JOINED not in text:
+        return False
+    from batchmap.worker.placeholders import uses
+
+    return uses(text, "keys")
 
 
 def _checked_env(env: Mapping[str, object]) -> dict[str, str]:

@@ -121,29 +121,26 @@ def keep_label_as_text(context: Any, label: Callable[[], str]) -> None:
 
 
 def task_state(task: TaskRef) -> str | None:
+    return next(
+        iter(task_states(Run(task.run_id, task.dag_id), task.task_id, map_index=task.map_index)), NO_SUCH_TASK
+    )
+
+
+def task_states(run: Run, task_id: str, **index: Any) -> set[str | None]:
+    """Of all the task's instances, or of the one with a `map_index`."""
     if AIRFLOW_3:
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
         states = RuntimeTaskInstance.get_task_states(
-            task.dag_id, map_index=task.map_index, task_ids=[task.task_id], run_ids=[task.run_id]
+            run.dag_id, task_ids=[task_id], run_ids=[run.id], **index
         )
-        return next(iter(states.get(task.run_id, {}).values()), NO_SUCH_TASK)
-    from airflow.models.taskinstance import TaskInstance
-
-    return _stored_state(TaskInstance, NO_SUCH_TASK, **task._asdict())
-
-
-def task_states(run: Run, task_id: str) -> set[str | None]:
-    """Of all the task's instances."""
-    if AIRFLOW_3:
-        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
-
-        states = RuntimeTaskInstance.get_task_states(run.dag_id, task_ids=[task_id], run_ids=[run.id])
         return set(states.get(run.id, {}).values())
     from airflow.models.taskinstance import TaskInstance
 
     with _own_session() as session:
-        rows = session.query(TaskInstance.state).filter_by(dag_id=run.dag_id, run_id=run.id, task_id=task_id)
+        rows = session.query(TaskInstance.state).filter_by(
+            dag_id=run.dag_id, run_id=run.id, task_id=task_id, **index
+        )
         return {row.state for row in rows}
 
 
@@ -173,16 +170,6 @@ def is_executing() -> bool:
 def expanded_arguments(task: Any) -> Any:
     """What a mapped task's `expand()` or `expand_kwargs()` was given."""
     return getattr(task, "op_kwargs_expand_input", task.expand_input).value
-
-
-def run_state(dag_id: str, run_id: str) -> str | None:
-    if AIRFLOW_3:
-        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
-
-        return RuntimeTaskInstance.get_dagrun_state(dag_id, run_id)
-    from airflow.models.dagrun import DagRun
-
-    return _stored_state(DagRun, None, dag_id=dag_id, run_id=run_id)
 
 
 def count_runs(dag_id: str, states: list[str], run_id: str | None = None) -> int:
@@ -309,12 +296,6 @@ def _first_of(newer: str, older: str) -> Any:
         return resolve_name(newer)
     except (ImportError, AttributeError):
         return resolve_name(older)
-
-
-def _stored_state(model: Any, missing: str | None, **key: object) -> str | None:
-    with _own_session() as session:
-        row = session.query(model.state).filter_by(**key).one_or_none()
-    return row.state if row else missing
 
 
 def _own_session() -> Any:

@@ -12,7 +12,6 @@ from batchmap.errors import BatchmapError
 from batchmap.model import Handle, Item
 from batchmap.tasks import compat
 from batchmap.tasks.host import task_of
-from batchmap.tasks.host.rendering import as_text
 from batchmap.tasks.links import PAGE_LINKS, ExecutionLink, LogsLink
 from batchmap.text import file_size, printable
 
@@ -43,6 +42,8 @@ class Calling(compat.BaseOperator):
         self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
     ) -> Any:
         """With `render_template_as_native_obj`, Airflow would turn `1.10` into 1.1 and `1,2` into a tuple."""
+        from batchmap.tasks.host.rendering import as_text
+
         # `seen_oids` holds what came from another task, which is never rendered.
         if isinstance(content, str) and id(content) not in (seen_oids or ()):
             return as_text(content, context)
@@ -50,7 +51,7 @@ class Calling(compat.BaseOperator):
 
     def pre_execute(self, context: Any) -> None:
         if template := self.map_index_template:
-            compat.keep_label_as_text(context, lambda: as_text(template, context))
+            compat.keep_label_as_text(context, lambda: self.render_template(template, context))
         super().pre_execute(context)
 
 

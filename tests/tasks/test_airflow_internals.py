@@ -28,7 +28,6 @@ AIRFLOW_3 = {
     "airflow.sdk.execution_time.comms:TriggerDagRun": ["dag_id", "run_id", "logical_date"],
     "airflow.sdk.execution_time.xcom:XCom.get_one": ["key", "dag_id", "run_id", "task_id"],
     "airflow.serialization.encoders:coerce_to_core_timetable": [],
-    f"{_RUNTIME}.get_dagrun_state": [],
     f"{_RUNTIME}.get_dr_count": ["run_ids", "states"],
     f"{_RUNTIME}.get_task_states": ["map_index", "task_ids", "run_ids"],
 }

@@ -179,7 +179,7 @@ class AirflowHost(Host):
     def run_has_ended(self, run: Run) -> bool:
         if not run.dag_id:
             return super().run_has_ended(run)
-        return _readable(lambda: compat.run_state(run.dag_id, run.id)) in ("success", "failed")
+        return bool(_readable(lambda: compat.count_runs(run.dag_id, ["success", "failed"], run.id)))
 
 
 def run_of(context: Mapping[str, Any], pattern: str = "") -> Run:
