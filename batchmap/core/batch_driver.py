@@ -143,6 +143,8 @@ class BatchDriver(Driver[Tally]):
                 time_left=None if self.deadline is None else timedelta(seconds=self.deadline - time.time()),
                 lease=pipeline.lease,
                 release=release,
+                task_try=bound.host.try_number,
+                in_task=self.runner.in_task,
             )
 
         if (found := begin()) is NoLaunch.NO_SLOT:

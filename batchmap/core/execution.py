@@ -127,6 +127,7 @@ def settle(
         error,
         verdicts,
         wrote_receipts=receipts.owned,
+        finished_at=ending.at,
         failed_together=bool(receipts.side_by_side)
         or any(each.fate is Fate.SUSPECT for each in receipts.results.values()),
         in_progress={*receipts.in_progress, *receipts.side_by_side},
