@@ -116,7 +116,7 @@ def build(url: str, size: int = 1_000_000) -> None:
 
 
 def _add_run(conn: Connection, hour: int, start: datetime, numbers: range, last_worked: float) -> None:
-    began, ended = (f"{start + timedelta(minutes=m):%Y-%m-%d %H:%M:%S.%f}" for m in (0, 20))
+    began, ended = start, start + timedelta(minutes=20)
     release = release_of(hour)
     rows: dict[object, list[tuple[object, ...]]] = defaultdict(list)
     rows[runs].append((hour + 1, run_id(hour), began, began, began, len(numbers)))

@@ -41,7 +41,7 @@ def cost_of(work, url):
 
 def add_history(url, names, count):
     """`count` ended runs from last year, dealt out to the pipelines' DAGs, each with a job and an event."""
-    at = f"{datetime.now(UTC) - timedelta(days=300):%Y-%m-%d %H:%M:%S.%f}"
+    at = datetime.now(UTC) - timedelta(days=300)
     engine = open_engine(parse_url(url, "the test's URL"))
     with engine.begin() as conn:
         ids = dict(conn.execute(select(pipelines.c.name, pipelines.c.id)).all())

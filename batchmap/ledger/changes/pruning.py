@@ -80,7 +80,7 @@ def _old_events(conn: Connection, pipeline: Row, before: datetime) -> tuple[Colu
     return events.c.pipeline_id == pipeline.id, *older, not_among(conn, events.c.item_id, owed)
 
 
-def _ended_runs(conn: Connection, pipeline: Row, before: datetime) -> Select[tuple[int]]:
+def _ended_runs(conn: Connection, pipeline: Row, before: datetime) -> Select[int]:
     """Runs that did nothing since `before`, hold no items, and have no results to hand on and no staging files."""
     before = min(before, pipeline.now - _MAY_BE_NEEDED)
     launch = executions.c

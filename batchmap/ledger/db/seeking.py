@@ -45,7 +45,7 @@ def distinct_values(column: Column[Any], *where: ColumnElement[bool]) -> CTE:
 
 def latest_of_each_dag(
     column: Column[Any], which: ColumnElement[bool], *where: ColumnElement[bool]
-) -> Select[Any]:
+) -> Select[Any, Any, Any]:
     """For the pipelines that `which` selects: the id, a DAG's id, and `column` of that DAG's latest such run."""
     dags = distinct_values(runs.c.dag_id, which).c
     latest = latest_runs_of(dags.pipeline_id, column, dag_id=dags.value).where(*where).limit(1)

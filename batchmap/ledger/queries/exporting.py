@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import islice
+from typing import Any
 
 from sqlalchemy import case, func
 from sqlalchemy.engine import Connection
@@ -22,7 +23,7 @@ def next_page(
     conn: Connection, name: str, selection: Selection, after: int | None
 ) -> dict[int, ItemRecord | None]:
     """The next items by id, with None for those that have a long result."""
-    columns = [*_SHORT_COLUMNS, _IS_LONG]
+    columns: list[Any] = [*_SHORT_COLUMNS, _IS_LONG]
     rows = selected(
         conn, known_pipeline(conn, name), selection, columns, after=after, first_read=_ITEMS_A_PAGE
     )

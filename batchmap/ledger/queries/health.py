@@ -46,7 +46,7 @@ from batchmap.ledger.work.claims import LIVE
 from batchmap.ledger.work.companions import awaiting
 from batchmap.ledger.work.lanes import IS_NEW
 from batchmap.ledger.work.launches import live_in
-from batchmap.ledger.work.results import result_counts
+from batchmap.ledger.work.results import results_by_run
 from batchmap.limits import Limits
 from batchmap.model import DEFAULT_ROUTE, Doubt, Priority, Reason, State, short_name
 from batchmap.policy.attempts import REWRITTEN
@@ -458,11 +458,11 @@ def _hand_offs(survey: Survey) -> Findings:
         runs.c.hand_off != HandOff.OWED,
     )
     rows = sorted(survey.conn.execute(query.where(*unsettled)))
-    results = result_counts(survey.conn, [row.id for row in rows]) if rows else {}
+    results = results_by_run(survey.conn, [row.id for row in rows]) if rows else {}
     for pipeline in survey.pipelines:
         for standing, (code, text) in _HAND_OFFS.items():
             own = [row for row in rows if (row.pipeline_id, row.hand_off) == (pipeline.id, standing)]
-            if files := sum(results[row.id] for row in own):
+            if files := sum(len(results[row.id]) for row in own):
                 names = ", ".join(
                     f"the run {row.name} of {row.dag_id or 'the command line or Python'}"
                     for row in own[:_RUNS_NAMED]

@@ -56,9 +56,9 @@ class Survey:
             pipeline_id == self.each.id
             if len(self.pipelines) == 1
             else among(self.conn, pipeline_id, self.by_id)
-        )  # type: ignore[no-any-return]
+        )
 
-    def rows(self, query: Select[Any]) -> list[Any]:
+    def rows(self, query: Select[*tuple[Any, ...]]) -> list[Any]:
         """For a query whose first column is a pipeline's id: the rows of these pipelines, with each in its place."""
         found = self.conn.execute(query.where(self.has(query.selected_columns[0])))
         return [(self.by_id[id_], *rest) for id_, *rest in found]
@@ -119,7 +119,7 @@ class Survey:
         limits, (files, size, _) = limits_of(pipeline), self.backlogs[pipeline.id]
         arrivals = [run.new_items for run in self.recent_runs[pipeline.id] if run.discovered_at]
         # The oldest may be the first listing, which finds what was there and says nothing of the rate.
-        return limits and shortfall_of(arrivals[:-1], limits, files, size)
+        return shortfall_of(arrivals[:-1], limits, files, size) if limits else None
 
 
 def counted(table: Table, *where: ColumnElement[bool]) -> Select[Any]:

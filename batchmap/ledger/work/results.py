@@ -8,13 +8,13 @@ A result is credited by way of the execution that made it.
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from sqlalchemy import case, exists, false, func, or_, select, true, union_all
+from sqlalchemy import case, exists, false, func, literal, or_, select, true, union_all
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, CompoundSelect
 
@@ -23,7 +23,7 @@ from batchmap.host import Consumers, HandOff
 from batchmap.ledger.db.database import NotFound, Row, count_rows
 from batchmap.ledger.db.dialects import among, inline
 from batchmap.ledger.db.rows import as_run, find_run, known_pipeline, lock_pipeline, record_run
-from batchmap.ledger.db.schema import UNCREDITED, batches, events, executions, items, pipelines, runs
+from batchmap.ledger.db.schema import UNCREDITED, Utc, batches, events, executions, items, pipelines, runs
 from batchmap.ledger.db.seeking import latest_of_each_dag, latest_runs_of
 from batchmap.model import PATIENCE, Fate, Run
 from batchmap.records.rows import Finished
@@ -82,9 +82,9 @@ def record_hand_off(conn: Connection, debt: Debt, standing: HandOff) -> None:
             executions.c.batch_id == batches.c.id,
         )
         standing = HandOff.FAILED if count_rows(conn, executions, *inherited) else HandOff.STRANDED
-    has_ended_empty = standing is not HandOff.OWED and not result_counts(conn, [row.id])
+    has_ended_empty = standing is not HandOff.OWED and not results_by_run(conn, [row.id])
     if standing is HandOff.RECEIVED or has_ended_empty:
-        _close(conn, pipeline, row)
+        _close(conn, pipeline, [row.id])
     else:
         conn.execute(runs.update().where(runs.c.id == row.id).values(hand_off=standing))
 
@@ -114,13 +114,9 @@ def uncollected_before_debts(conn: Connection, name: str, run: Run) -> list[Run]
         return []
     did_work = exists().where(batches.c.run_id == runs.c.id, batches.c.done > 0)
     query = own.where(runs.c.collected_at.is_(None), did_work).limit(_OLD_RUNS)
-    return [
-        Run(row.name, row.dag_id)
-        for row in conn.execute(query).all()
-        if not any(
-            each.tidied_at for each in latest_results(conn, launches_of(conn, [row.id]), items.c.tidied_at)
-        )
-    ]
+    rows = conn.execute(query).all()
+    made = results_by_run(conn, [row.id for row in rows], items.c.tidied_at)
+    return [Run(row.name, row.dag_id) for row in rows if not any(each.tidied_at for each in made[row.id])]
 
 
 def collect(
@@ -145,11 +141,14 @@ def credit_late_results(conn: Connection, pipeline: Row, run_row: int) -> None:
     """Give the run what ended after its own run was collected, and what an ended run left stranded."""
     heir = conn.execute(select(runs).where(runs.c.id == run_row)).one()
     ended = runs.c.pipeline_id == pipeline.id, runs.c.hand_off.is_not(None), runs.c.hand_off != HandOff.OWED
-    for row in conn.execute(select(runs).where(*ended, runs.c.id != run_row)).all():
-        # A consumer that failed is not given the same again, unless the DAG no longer has any.
-        if _may_take(heir, row) and (row.hand_off == HandOff.STRANDED or not heir.consumers):
-            _credit(conn, launches_of(conn, [row.id]), run_row)
-            _close(conn, pipeline, row)
+    # A consumer that failed is not given the same again, unless the DAG no longer has any.
+    if taken := [
+        row.id
+        for row in conn.execute(select(runs).where(*ended, runs.c.id != run_row))
+        if _may_take(heir, row) and (row.hand_off == HandOff.STRANDED or not heir.consumers)
+    ]:
+        _credit(conn, launches_of(conn, taken), run_row)
+        _close(conn, pipeline, taken)
     late = select(executions.c.token, runs.c.id, runs.c.dag_id, runs.c.consumers).select_from(_LAUNCHES)
     late = late.where(executions.c.credited_to == UNCREDITED, executions.c.pipeline_id == pipeline.id)
     _credit(conn, [row.token for row in conn.execute(late).all() if _may_take(heir, row)], run_row)
@@ -190,12 +189,14 @@ def finished_in(conn: Connection, run_rows: Sequence[int]) -> dict[int, Finished
     }
 
 
-def result_counts(conn: Connection, run_rows: Sequence[int]) -> Counter[int]:
-    """How many results are credited to each of the runs."""
-    owner = func.coalesce(executions.c.credited_to, runs.c.id)
-    rows = conn.execute(_credited(conn, run_rows, executions.c.token, executions.c.members, owner)).all()
-    owners = {token: run_row for token, _, run_row in rows}
-    return Counter(owners[each.token] for each in latest_results(conn, {row[0]: row[1] for row in rows}))
+def results_by_run(conn: Connection, run_rows: Sequence[int], *columns: Any) -> dict[int, list[Row]]:
+    """The `latest_results` of each of the runs."""
+    owner = func.coalesce(executions.c.credited_to, runs.c.id).label("owner")
+    query = _credited(conn, run_rows, executions.c.token, executions.c.members, owner)
+    launches, found = {row.token: row for row in conn.execute(query)}, defaultdict(list)
+    for row in latest_results(conn, {token: its.members for token, its in launches.items()}, *columns):
+        found[launches[row.token].owner].append(row)
+    return found
 
 
 def keep_for_run(conn: Connection, run_row: int) -> None:
@@ -303,7 +304,9 @@ def _credit(conn: Connection, tokens: Collection[str], run_row: int) -> None:
         )
 
 
-def _close(conn: Connection, pipeline: Row, row: Row) -> None:
-    """The run owes nothing, and what its jobs still finish counts for a later run."""
-    closed = {"hand_off": None, "collected_at": row.collected_at or pipeline.now}
-    conn.execute(runs.update().where(runs.c.id == row.id).values(closed))
+def _close(conn: Connection, pipeline: Row, run_rows: Sequence[int]) -> None:
+    """The runs owe nothing, and what their jobs still finish counts for a later run."""
+    collected = func.coalesce(runs.c.collected_at, literal(pipeline.now, Utc))
+    conn.execute(
+        runs.update().where(among(conn, runs.c.id, run_rows)).values(hand_off=None, collected_at=collected)
+    )
