@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from datetime import tzinfo
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from batchmap.text import count
-from batchmap.text.times import show_moment
+from batchmap.text import printable
 
-if TYPE_CHECKING:
-    from batchmap.ledger import Ledger
-
-NO_PIPELINES = "No pipeline has run with this ledger yet."
 PRIORITY_HELP = (
     "high goes before all other files, and low takes only spare jobs. It also moves waiting files."
 )
@@ -47,20 +42,15 @@ class Answer(NamedTuple):
     ok: bool = True
 
 
-def failure_groups(ledger: Ledger, name: str, zone: tzinfo, limit: int | None, how_to_select: str) -> Answer:
-    """`how_to_select` is the interface's own advice, in which `{group}` stands for an id."""
-    found = ledger.failures(name, limit=limit and limit + 1)
-    if not (groups := found[:limit]):
-        return Answer([f"No file of {name} has failed or waits for a retry."], groups)
-    lines = []
-    for group in groups:
-        states = {"out of attempts": group.failed, "retrying": group.retrying}
-        split = ", ".join(f"{number:,} {state}" for state, number in states.items() if number)
-        lines += [
-            f"Group {group.id}: {count(group.files, 'file')} ({split}), last at {show_moment(group.last_at, zone)}",
-            f"  {group.gist}",
-            f"  For example {group.example_key}",
-            "",
-        ]
-    lines += [f"Only the {len(groups):,} largest groups are shown."] if len(found) > len(groups) else []
-    return Answer([*lines, how_to_select.replace("{group}", groups[0].id)], groups)
+def table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """Aligned lines, with the columns in `right` set flush right. Nothing is cut, so a key can be copied."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        space = " " * (widths[column] - cell_len(cell))
+        return space + cell if column in right else cell + space
+
+    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells]

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
-from batchmap.admin import FILTERS, GROUPS_SHOWN, NO_PIPELINES, PRUNE_BEFORE, Answer, changes, failure_groups
+from batchmap.admin import FILTERS, GROUPS_SHOWN, PRUNE_BEFORE, Answer, changes, questions
 from batchmap.admin.key_lists import KeyList, has_key, keys_in, read_keys
 from batchmap.clouds.aws import AwsAccess
 from batchmap.clouds.gcp import GoogleAccess
@@ -19,11 +19,8 @@ from batchmap.ledger.changes.previews import NoPreview
 from batchmap.ledger.changes.requeueing import Request
 from batchmap.ledger.db.rows import pipeline_names
 from batchmap.model import Priority
-from batchmap.records.rows import short_release
-from batchmap.records.status import worst_first
 from batchmap.selection import Selection
 from batchmap.storage import is_key, is_local, parse, storage_for
-from batchmap.text.error_kinds import gist_of
 from batchmap.text.times import parse_zone
 
 _MOST_LISTED = 200
@@ -63,30 +60,21 @@ class Form:
         return Answer(lines, answer.facts)
 
     def _status(self) -> Answer:
-        names = [self._name] if self._text("pipeline") else self._ledger.read(pipeline_names)
-        found, lines = worst_first(map(self._ledger.status, names)), []
-        for status in found:
-            facts = [f"{label}: {text}" for label, text in status.facts(self._zone).items()]
-            lines += [status.name, *(f"  {line}" for line in status.warnings(self._zone) + facts)]
-        return Answer(lines or [NO_PIPELINES], found)
+        lines, found, _ = questions.status(self._ledger, self._text("pipeline") or None, self._zone)
+        return Answer(lines, found if isinstance(found, list) else [found])
 
     def _failures(self) -> Answer:
         advice = (
             "For ls, requeue or skip, put an id such as {group} in the field Failure group. "
             "why shows a file's whole error and its log."
         )
-        return failure_groups(self._ledger, self._name, self._zone, GROUPS_SHOWN, advice)
+        return questions.failure_groups(self._ledger, self._name, self._zone, GROUPS_SHOWN, advice)
 
     def _ls(self) -> Answer:
         selection = self._selection
         page = self._ledger.items(self._name, selection, limit=_MOST_LISTED)
-        rows = [
-            f"{item.state:8} {item.key}"
-            + (f"  release {short_release(item.release)}" if item.release else "")
-            + (f"  {gist_of(item.error, item.key)}" if item.error else "")
-            for item in page.items
-        ]
-        lines = [f"Selected: {selection.describe(self._zone)}.", *(rows or ["No file matches."])]
+        rows = questions.file_table(page.items, self._zone) if page.items else ["No file matches."]
+        lines = [f"Selected: {selection.describe(self._zone)}.", *rows]
         lines += [f"Only the {_MOST_LISTED} last discovered are shown."] if page.next else []
         return Answer(lines, {"shown": len(page.items), "more": page.next is not None})
 
@@ -137,9 +125,7 @@ class Form:
         is_known = changes.is_imported(self._ledger, name, prefix)
         keys = self._pasted(is_known).keys
         if uri:
-            listed = read_keys(self._download(uri), uri, is_known)
-            keys += listed.keys
-            self._remarks += listed.remarks
+            keys += self._noted(read_keys(self._download(uri), uri, is_known)).keys
         if not (name and keys):
             raise ConfigError("For import, name a pipeline, and fill in List to import or Files.")
         reason = self._fields["reason"]
@@ -176,7 +162,9 @@ class Form:
         if not self._text("keys"):
             return KeyList([])
         is_known = is_known or partial(has_key, self._ledger, self._name)
-        listed = keys_in(self._fields["keys"], "The field Files", is_known)
+        return self._noted(keys_in(self._fields["keys"], "The field Files", is_known))
+
+    def _noted(self, listed: KeyList) -> KeyList:
         self._remarks += listed.remarks
         return listed
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from batchmap.admin import Answer
+from batchmap.admin import Answer, table
 from batchmap.cli.options import answering, zone_option
-from batchmap.cli.output import airflow_hushed, table
+from batchmap.cli.output import airflow_hushed
 from batchmap.errors import BatchmapError
 from batchmap.text import count, file_size, sample_lines
 from batchmap.text.times import show_moment
@@ -35,10 +35,11 @@ def plan(dag_file: Path, runs: int, zone: tzinfo) -> Answer:
     """
     with airflow_hushed():
         from batchmap.tasks import inspecting
-        from batchmap.tasks.inspecting import pipelines_in
 
         warning = None if inspecting.connect() else inspecting.NOT_READ
-        plans = [_plan(deployed, runs) | {"warning": warning} for deployed in pipelines_in(dag_file)]
+        plans = [
+            _plan(deployed, runs) | {"warning": warning} for deployed in inspecting.pipelines_in(dag_file)
+        ]
     lines = [line for each in plans for line in [*_schedule_lines(each, zone), *_batch_lines(each), ""]]
     return Answer(
         [*lines, warning] if warning else lines, plans, ok=not any("error" in each for each in plans)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 import click
@@ -25,20 +25,6 @@ def show(answer: Answer, as_json: bool) -> None:
         click.echo(to_json(answer.facts))
     else:
         say(*answer.lines)
-
-
-def table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """Aligned lines, with the columns in `right` set flush right. Nothing is cut, so a key can be copied."""
-    from rich.cells import cell_len
-
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(column: int, cell: str) -> str:
-        space = " " * (widths[column] - cell_len(cell))
-        return space + cell if column in right else cell + space
-
-    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells]
 
 
 def confirm(preview: Sequence[str]) -> None:

@@ -79,14 +79,13 @@ class Event:
     @property
     def words(self) -> str:
         """One sentence, without the detail and the execution."""
-        words = _WORDS.get(self.kind, self.kind)
-        if self.kind == "untouched" and self.execution:
-            words = _NO_JOB.get(self.execution.outcome, words)
+        outcome = self.execution.outcome if self.execution and self.kind == "untouched" else None
+        words = _NO_JOB.get(outcome) or _WORDS.get(self.kind, self.kind)
         actor = "its job" if self.kind == "skipped" and self.actor is None else self.actor
         words += f" by {actor}" if actor else ""
         words += f" after {show_duration(self.seconds)}" if self.seconds is not None else ""
-        if self.version is not None and self.kind in ("found", "overwritten", "done", "failed", "crashed"):
-            words += f" (version {self.version}, {file_size(self.size or 0)})" if self.version else ""
+        if self.version and self.kind in ("found", "overwritten", "done", "failed", "crashed"):
+            words += f" (version {self.version}, {file_size(self.size or 0)})"
         return f"{words}."
 
     @property
@@ -259,15 +258,18 @@ class Story:
                 *(f"  {key}" for key in (*self.candidates, self.rest_of_candidates) if key),
             ]
         for chapter in self.chapters:
-            scope = chapter.item.scope
-            lines += ["", f"For {scope}:"] if scope else []
-            lines.append(self.verdict(zone, chapter))
-            lines += _indented(chapter.untold_error)
-            lines += [f"Release: {chapter.item.release}"] if chapter.item.release else []
-            lines += [f"Failure group: {chapter.failure_group}"] if chapter.failure_group else []
-            lines.append("")
-            if chapter.earlier_events:
-                lines.append(f"({count(chapter.earlier_events, 'earlier event')} left out)")
+            facts = {"Release": chapter.item.release, "Failure group": chapter.failure_group}
+            lines += [
+                *(["", f"For {chapter.item.scope}:"] if chapter.item.scope else []),
+                self.verdict(zone, chapter),
+                *(f"    {line}" for line in _quoted(chapter.untold_error)),
+                *_labelled(facts),
+                "",
+                *(
+                    [f"({count(chapter.earlier_events, 'earlier event')} left out)"]
+                    * bool(chapter.earlier_events)
+                ),
+            ]
             for event in chapter.events:
                 lines += [f"{show_moment(event.at, zone)}  {event.words}", *_particulars(event, self.key)]
         if self.earlier_chapters:
@@ -289,16 +291,11 @@ class Story:
             )
         if item.retry_at:
             used = f"Waiting for a retry, with {count(item.attempts, 'attempt')} used."
-            if item.retry_at <= self.now:
-                return f"{used} The next run may take it."
-            return f"{used} A run may take it from {show_moment(item.retry_at, zone)}."
+            later = f"A run may take it from {show_moment(item.retry_at, zone)}."
+            return f"{used} {'The next run may take it.' if item.retry_at <= self.now else later}"
         waiting = f"Waiting since {show_moment(item.queued_at, zone)}, number {chapter.place:,} in the queue."
-        if chapter.runs_away is None:
-            return waiting
-        soon = chapter.runs_away == 1
-        return f"{waiting} " + (
-            "The next run should take it." if soon else f"About {chapter.runs_away:,} runs to go."
-        )
+        runs = {None: "", 1: " The next run should take it."}
+        return waiting + runs.get(chapter.runs_away, f" About {chapter.runs_away or 0:,} runs to go.")
 
     def _about_the_name(self, zone: tzinfo) -> str:
         """What can be said of a name that has no folder, and may not even be a file's whole name."""
@@ -318,30 +315,38 @@ class Story:
         return f"The last listing ended at {show_moment(self.listed_at, zone)}.{more}"
 
     def _why_absent(self, zone: tzinfo) -> str:
-        if self.absence == "ambiguous":
-            return f"Several files {'led to that address' if self.asked_for else 'have that name'}. Give the whole key."
-        if self.absence == "unknown name":
-            return f"The ledger has no file of that name. {self._about_the_name(zone)}"
-        if self.absence == "pattern" and (pattern := self.source.fixed_pattern):
-            hint = _NEAR_MISSES[pattern.near_miss([address_of(self.key)])].format(pattern.root)
-            return f"Never picked up: it does not match the pattern {self.source.pattern}.{hint}"
-        if self.absence == "companion":
-            names = ", ".join(self.source.ready_when)
-            return f"Never picked up: it is named like a companion (ready_when= has {names}), and those are not items."
-        if self.absence == "scrap":
-            return "Never picked up: the name is one that a tool uses for a marker or an unfinished copy."
-        if self.absence == "excluded":
-            return f"Never picked up: exclude= leaves it out ({', '.join(self.source.exclusions_of(address_of(self.key)))})."
-        if earlier := self.source.results_of:
-            return f"Not picked up yet: {earlier} had not finished it by the last run. Ask why of {earlier}."
-        if not self.listed_at:
-            return "Not listed yet: no listing of this pipeline has completed."
-        young = self.source.min_age
+        source = self.source
+        match self.absence:
+            case "ambiguous":
+                what = "led to that address" if self.asked_for else "have that name"
+                return f"Several files {what}. Give the whole key."
+            case "unknown name":
+                return f"The ledger has no file of that name. {self._about_the_name(zone)}"
+            case "pattern" if pattern := source.fixed_pattern:
+                hint = _NEAR_MISSES[pattern.near_miss([address_of(self.key)])].format(pattern.root)
+                return f"Never picked up: it does not match the pattern {source.pattern}.{hint}"
+            case "companion":
+                names = ", ".join(source.ready_when)
+                return (
+                    f"Never picked up: it is named like a companion (ready_when= has {names}), "
+                    "and those are not items."
+                )
+            case "scrap":
+                return "Never picked up: the name is one that a tool uses for a marker or an unfinished copy."
+            case "excluded":
+                rules = ", ".join(source.exclusions_of(address_of(self.key)))
+                return f"Never picked up: exclude= leaves it out ({rules})."
+            case _ if earlier := source.results_of:
+                return (
+                    f"Not picked up yet: {earlier} had not finished it by the last run. Ask why of {earlier}."
+                )
+            case _ if not self.listed_at:
+                return "Not listed yet: no listing of this pipeline has completed."
         return (
             f"Not listed yet: the last listing, which ended at {show_moment(self.listed_at, zone)}, did not record "
             "it. Either it arrived since"
             + (" and no run has had its message, " if self.source.subscription else ", ")
-            + (f"it was younger than min_age= ({show_duration(young)}), " if young else "")
+            + (f"it was younger than min_age= ({show_duration(source.min_age)}), " if source.min_age else "")
             + "or nothing has exactly this key."
         )
 
@@ -361,20 +366,23 @@ def _why_unready(chapter: Chapter, zone: tzinfo) -> str:
 
 
 def _particulars(event: Event, key: str) -> list[str]:
-    lines = ([f"    {cause}"] if (cause := event.cause(key)) else []) + _indented(event.said)
     made = {"Output": event.output, "Result": event.result, "Release": event.release}
-    lines += [f"    {label}: {text}" for label, text in made.items() if text]
-    if execution := event.execution:
-        dag = f" of DAG {execution.dag_id}" if execution.dag_id else ""
-        how = ", ".join(filter(None, [execution.outcome or "live", execution.cancel_reason]))
-        lines.append(f"    Run {execution.run_id}{dag}, execution {execution.name} ({how})")
-        if execution.task_id:
-            index = "" if execution.map_index in (None, -1) else f", map index {execution.map_index}"
-            which = f", try {execution.task_try}" if execution.task_try else ""
-            lines.append(f"    Airflow's log: task {execution.task_id}{index}{which}")
-        lines += [f"    Log: {execution.log_url}"] if execution.log_url else []
-    return lines
+    lines = [*filter(None, [event.cause(key)]), *_quoted(event.said), *_labelled(made)]
+    if job := event.execution:
+        dag = f" of DAG {job.dag_id}" if job.dag_id else ""
+        how = ", ".join(filter(None, [job.outcome or "live", job.cancel_reason]))
+        index = "" if job.map_index in (None, -1) else f", map index {job.map_index}"
+        task = job.task_id and f"task {job.task_id}{index}" + (
+            f", try {job.task_try}" if job.task_try else ""
+        )
+        logs = _labelled({"Airflow's log": task, "Log": job.log_url})
+        lines += [f"Run {job.run_id}{dag}, execution {job.name} ({how})", *logs]
+    return [f"    {line}" for line in lines]
 
 
-def _indented(text: str) -> list[str]:
-    return [f"    > {line}" for line in text.splitlines()]
+def _labelled(facts: dict[str, str | None]) -> list[str]:
+    return [f"{label}: {text}" for label, text in facts.items() if text]
+
+
+def _quoted(text: str) -> list[str]:
+    return [f"> {line}" for line in text.splitlines()]

@@ -10,11 +10,10 @@ import secrets
 from dataclasses import replace
 
 from werkzeug import Response
-from werkzeug.exceptions import BadRequest, Forbidden, LengthRequired, NotFound, RequestEntityTooLarge
+from werkzeug.exceptions import BadRequest, Forbidden, NotFound, RequestEntityTooLarge
 from werkzeug.utils import redirect
 
 from batchmap.admin.changes import RequeueOrSkip
-from batchmap.ledger.changes.previews import NoPreview
 from batchmap.ledger.changes.requeueing import Request
 from batchmap.model import Priority
 from batchmap.records.changes import Action
@@ -43,18 +42,15 @@ def confirm(page: PageRequest, name: str, action: Action) -> Response:
     request = page.request
     if request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
         raise Forbidden("This request came from another site, so nothing was changed.")
-    if request.content_length is None:
-        raise LengthRequired
-    if request.content_length > _LARGEST_FORM:
-        raise RequestEntityTooLarge("The form is too large, so nothing was changed. Shorten the reason.")
+    if not 0 < (request.content_length or 0) <= _LARGEST_FORM:
+        raise RequestEntityTooLarge(
+            "The form is empty or too large, so nothing was changed. Shorten the reason."
+        )
     if not (reason := request.form.get("reason", "").strip()):
         raise BadRequest("The reason is empty, so nothing was changed. Go back and give one.")
     check_text(reason, "The reason")
     ticket = request.form.get("ticket", "")
-    try:
-        change = _asked(page, name, action, ticket, reason).run(False)
-    except NoPreview as error:
-        raise Forbidden(f"{error} Preview again.") from None
+    change = _asked(page, name, action, ticket, reason).run(False)
     result = request.args.to_dict(flat=False) | {"applied": ticket, "again": int(change.repeated)}
     return redirect(page.url("preview", result, name=name, action=action), 303)
 

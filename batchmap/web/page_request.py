@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import hashlib
 import mimetypes
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 from functools import cache, cached_property
@@ -19,8 +18,7 @@ from markupsafe import Markup
 from werkzeug import Request, Response, exceptions
 from werkzeug.utils import redirect
 
-from batchmap.errors import ConfigError
-from batchmap.ledger import Ledger, NotFound
+from batchmap.ledger import Ledger
 from batchmap.ledger.queries import status
 from batchmap.records.changes import VERBS
 from batchmap.records.rows import ExecutionRecord, short_release
@@ -89,25 +87,12 @@ class PageRequest:
     def may_edit(self, name: str) -> bool:
         return self.visitor.may_edit(self._dags[name])
 
-    @contextlib.contextmanager
-    def guarding(self, name: str, *, edits: bool) -> Iterator[None]:
-        """Check the rights to a pipeline. The ledger then works, so an error in the block is the request's fault."""
+    def check_rights(self, name: str, *, edits: bool) -> None:
         if name not in self._dags or not self.visitor.may_read(self._dags[name]):
             raise exceptions.NotFound(f"There is no pipeline {name[:100]!r} whose DAG you may read.")
         if edits and not self.may_edit(name):
             dags = ", ".join(self._dags[name]) or "every DAG"
             raise exceptions.Forbidden(f"To change {name}, ask an admin for the right to edit {dags}.")
-        with self.blaming_the_request():
-            yield
-
-    @contextlib.contextmanager
-    def blaming_the_request(self) -> Iterator[None]:
-        try:
-            yield
-        except NotFound as error:
-            raise exceptions.NotFound(str(error)) from None
-        except ConfigError as error:
-            raise exceptions.BadRequest(str(error)) from None
 
     @property
     def filters(self) -> dict[str, list[str]]:

@@ -30,8 +30,8 @@ def dag_run(page: PageRequest) -> Response:
     dag_id, run_id, task_id, index = (
         page.request.args.get(each, "") for each in ("dag", "run", "task", "index")
     )
-    with page.blaming_the_request():
-        check_text(dag_id + run_id + task_id, "The run's id")
+    if "\0" in dag_id + run_id + task_id:
+        raise BadRequest("The address holds a NUL, which no id of a DAG, a run or a task does.")
     # For a task that is not mapped, Airflow 3 leaves its placeholder.
     task = TaskRef(dag_id, run_id, task_id, int(index) if index.isdecimal() and len(index) < 10 else -1)
     readable = page.readable()

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
@@ -54,7 +55,7 @@ def test_status_is_the_default_and_skip_takes_keys(admin, world):
     assert admin(action="skip", keys=keys[0], who="ann").ok
     assert admin(action="skip", keys=keys[0], who="ann", apply=True).ok
     status = admin()
-    assert "1 pending, 0 running, 0 done, 0 failed, 1 skipped" in status.log
+    assert re.search(r"PENDING +RUNNING +DONE +FAILED +SKIPPED.*\n.*clips +1 +0 +0 +0 +1", status.log)
     assert status.xcom("admin")[0]["backlog_files"] == 1
 
 
@@ -64,7 +65,7 @@ def test_a_requeue_by_release_is_previewed_and_undone(admin, world):
     assert world.pipeline(release="v1").run().ok
     with Ledger(world.ledger_url) as ledger:
         ledger.requeue("clips", Selection(), actor="ann")
-    assert "release v1" in admin(action="ls").log
+    assert re.search(r"0000.mp4 +v1", admin(action="ls").log)
     form = {"action": "requeue", "release": "v1", "undo": True, "who": "ann"}
     assert "a requeue or a skip can be undone" in admin(action="prune", undo=True).log
     assert "Would undo the requeue of 2 files" in admin(**form).log

@@ -49,10 +49,10 @@ _SCHEME_AND_BUCKET = re.compile(f"^(?:{'|'.join(each.scheme or 'file://' for eac
 _MOST_ALTERNATIVES = 50
 # With more names than this, reading every key is quicker than having the database try each name on it.
 _FEW_NAMES = 10
-_KEYS_A_READ = 50_000
 
 RECORD_COLUMNS = [items.c[each.name] for each in fields(ItemRecord)]
 _LARGEST_READ = 50_000
+_PRIORITY_WORDS = {each.value: each.word for each in Priority}
 # Joins a scope to a key.
 _BETWEEN = "\x1f"
 # One that its job put off has a time to wait for too, but has not failed.
@@ -219,14 +219,14 @@ def with_whole_keys(conn: Connection, name: str, selection: Selection) -> Select
 
 def as_record(row: Row) -> ItemRecord:
     """From a row that starts with `RECORD_COLUMNS`. By position, since building it by name takes a quarter longer."""
-    key, state, *plain, result, output, awaits, release = row[:15]
+    key, state, *plain, result, output, awaits, release, priority = row[: len(RECORD_COLUMNS)]
     rest: list[Any] = [
         *plain,
         result and json.loads(result),
         output,
         awaits if state == State.PENDING else None,
         release,
-        *(Priority(each).word for each in row[15 : len(RECORD_COLUMNS)]),
+        _PRIORITY_WORDS[priority],
     ]
     return ItemRecord(key, State(state), *rest)
 
@@ -371,7 +371,7 @@ def _ending_with(conn: Connection, pipeline: Row, endings: set[str]) -> dict[str
         ends = (f"/{each}" for part in last_parts for each in spellings(part))
         query = query.where(or_(*(has_shape(conn, items.c.key, [Wildcard.ANY, end]) for end in ends)))
     found: dict[str, set[str]] = defaultdict(set)
-    pages = conn.execute(query.execution_options(stream_results=True)).scalars().partitions(_KEYS_A_READ)
+    pages = conn.execute(query.execution_options(stream_results=True)).scalars().partitions(_LARGEST_READ)
     for key in chain.from_iterable(pages):
         if composed(key.rpartition("/")[2]) in last_parts:
             whole = composed(key)

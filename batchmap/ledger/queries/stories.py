@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from sqlalchemy import func, literal, select, tuple_
@@ -43,6 +43,7 @@ from batchmap.storage import is_whole
 from batchmap.storage.paths import address_of
 
 _MOST_EVENTS = 100
+_STORED = [each.name for each in fields(Event) if each.name in events.c]
 
 
 class _Load(NamedTuple):
@@ -161,19 +162,7 @@ def _chapter(conn: Connection, pipeline: Row, item: Row) -> Chapter:
     tokens = executions.c.token.in_([row.token for row in rows if row.token])
     launches = {each.token: each for each in execution_records(conn, tokens)}
     told = [
-        Event(
-            at=row.at,
-            kind=row.kind,
-            version=row.version,
-            size=row.size,
-            seconds=row.seconds,
-            detail=row.detail,
-            actor=row.actor,
-            execution=launches.get(row.token),
-            result=row.result,
-            output=row.output,
-            release=row.release,
-        )
+        Event(**{name: row._mapping[name] for name in _STORED}, execution=launches.get(row.token))
         for row in reversed(rows)
     ]
     earlier = count_rows(conn, events, own) - len(rows)
