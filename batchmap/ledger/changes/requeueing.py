@@ -161,9 +161,9 @@ def _running_under(conn: Connection, pipeline: Row, selection: Selection) -> int
     """The files that the selected release is working on. They get its name only when their job ends."""
     if not selection.release:
         return 0
-    live = select(executions.c.batch_id).filter_by(
-        pipeline_id=pipeline.id, release=selection.release, ended_at=None
-    )
+    # A job whose image is not known yet may be of that release.
+    may_be = func.coalesce(executions.c.release, selection.release) == selection.release
+    live = select(executions.c.batch_id).filter_by(pipeline_id=pipeline.id, ended_at=None).where(may_be)
     held = and_(
         items.c.state == inline(State.RUNNING),
         items.c.batch_id.in_(live),
