@@ -145,7 +145,7 @@ def resume(name: str, ledger_url: str) -> Answer:
 @click.command()
 @click.argument("name")
 @click.option("--run", "run_id", metavar="RUN_ID", callback=not_blank, help="Only this run's jobs.")
-@click.option("--execution", metavar="NAME", help="Only this job.")
+@click.option("--execution", metavar="NAME", callback=not_blank, help="Only this job.")
 @click.option("--wait", default="60s", show_default=True, help="How long to wait for the jobs to stop.")
 @click.option(
     "--give-up",

@@ -32,11 +32,11 @@ def _ledger_url(context: click.Context, option: click.Parameter, url: str | None
     return Host().ledger_url(not_blank(context, option, url))[0]
 
 
-def not_blank(context: click.Context, _: click.Parameter, text: str | None) -> str | None:
+def not_blank(context: click.Context, _: click.Parameter, given: Any) -> Any:
     """An unset shell variable must not pass for an option that was left out."""
-    if text is not None and not text.strip():
+    if not all(map(str.strip, [given] if isinstance(given, str) else given or ())):
         raise click.BadParameter("It is empty. Give it a value, or leave it out.")
-    return text
+    return given
 
 
 ledger_option = click.option(
@@ -61,11 +61,19 @@ dry_run_option = click.option("--dry-run", is_flag=True, help="Only show what wo
 reason_option = click.option("--reason", help="Why, for the record.")
 
 _SELECTING = [
-    click.argument("files", nargs=-1),
+    click.argument("files", nargs=-1, callback=not_blank),
     click.option(
-        "--state", "states", multiple=True, metavar="STATE", help=f"Any of: {', '.join(STATE_WORDS)}."
+        "--state",
+        "states",
+        multiple=True,
+        metavar="STATE",
+        callback=not_blank,
+        help=f"Any of: {', '.join(STATE_WORDS)}.",
     ),
-    *(click.option(f"--{name}", metavar=each.metavar, help=each.help) for name, each in FILTERS.items()),
+    *(
+        click.option(f"--{name}", metavar=each.metavar, callback=not_blank, help=each.help)
+        for name, each in FILTERS.items()
+    ),
     click.option(
         "--from-file",
         type=click.File("rb"),
@@ -100,24 +108,18 @@ def with_selection(command: Command) -> Command:
 
     @wraps(command)
     def selected(files: tuple[str, ...], from_file: BinaryIO | None, zone: tzinfo, **arguments: Any) -> None:
-        typed = {name: arguments.pop(name) for name in FILTERS}
-        states = arguments.pop("states")
-        for name, text in [*typed.items(), *(("state", each) for each in states)]:
-            if text is not None and not text.strip():  # An unset shell variable must not widen a requeue.
-                raise click.UsageError(f"--{name} is empty. Give it a value, or leave it out.")
+        typed = {name: arguments.pop(name) for name in (*FILTERS, "states")}
         if files and (from_file or typed["match"]):
             option = "--from-file" if from_file else "--match"
             raise click.UsageError(
                 f"{files[0]!r} stands beside {option}. Give one or the other, and quote a glob."
             )
-        if not all(map(str.strip, files)):
-            raise click.UsageError("A file's name is empty. Give it, or leave it out.")
         if files or from_file:
             ledger, name = open_ledger(arguments["ledger_url"]), arguments["name"]
             is_known = partial(has_key, ledger, name)
             listed = read_key_file(from_file, "--from-file", is_known) if from_file else KeyList(list(files))
             typed |= {"keys": from_here(ledger, name, listed.keys), "scopes": listed.scopes}
-        command(selection=Selection.parse(states=states, zone=zone, **typed), zone=zone, **arguments)
+        command(selection=Selection.parse(zone=zone, **typed), zone=zone, **arguments)
 
     decorated: Command = selected
     for option in reversed(_SELECTING):

@@ -16,6 +16,7 @@ from batchmap.text import count, printable, sample_lines
 
 # "undo" is of a requeue.
 Action = Literal["requeue", "skip", "undo", "unskip"]
+UNDOING = ("undo", "unskip")
 # As an order, and once it is done.
 VERBS = {
     "requeue": ("requeue", "Requeued"),
@@ -78,7 +79,7 @@ class Change:
         verb, did = VERBS[self.action]
         kinds = {f"that had {_EARLIER.get(state, state)}": number for state, number in self.changed.items()}
         states = f": {_by_state(kinds)}" if len(kinds) > 1 else "".join(f" {kind}" for kind in kinds)
-        if self.action in ("undo", "unskip") and self.changed:
+        if self.action in UNDOING and self.changed:
             states = f" ({_by_state(self.changed, ' again')})"
         priority = f", with {self.priority} priority" if self.priority else ""
         return f"{f'Would {verb}' if self.dry_run else did} {files}{states}{priority}."

@@ -40,7 +40,9 @@ def test_a_change_needs_a_filter_a_match_and_a_yes(batchmap, books):
     books.see(numbered(3))
     books.launch(books.claim(files_per_job=1, max_jobs_limit=1)[0])
     assert "or --all" in batchmap("skip", "clips", "--yes", code=2)
-    assert "--match is empty" in batchmap("skip", "clips", "--state", "pending", "--match", "", "-y", code=2)
+    assert "'--match': It is empty" in batchmap(
+        "skip", "clips", "--state", "pending", "--match", "", "-y", code=2
+    )
     assert "No file of clips matches" in batchmap("skip", "clips", "--match", "*.mov", "--yes", code=1)
     assert "Nothing was changed" in batchmap("skip", "clips", "--all", input="n\n", code=1)
     assert "add --yes" in batchmap("skip", "clips", "--all", input="", code=1)

@@ -29,6 +29,9 @@ def resume(conn: Connection, name: str) -> bool:
     pipeline = lock_known(conn, name)
     update_pipeline(conn, pipeline, paused_at=None, pause_note=None)
     if name not in names_that_have_run(conn):
+        conn.execute(
+            requests.delete().filter_by(pipeline_id=pipeline.id).where(requests.c.id.startswith("preview"))
+        )
         unused = [~exists().where(table.c.pipeline_id == pipeline.id) for table in (items, requests)]
         conn.execute(pipelines.delete().where(pipelines.c.id == pipeline.id, *unused))
     return bool(pipeline.paused_at)

@@ -32,7 +32,7 @@ from batchmap.ledger.db.schema import executions, items, requests
 from batchmap.ledger.queries.selecting import IS_IN_LINE, changed_by, conditions, resolved, selected
 from batchmap.ledger.work.companions import redo_with_new_companions, review
 from batchmap.model import Priority, State
-from batchmap.records.changes import Action, Change
+from batchmap.records.changes import UNDOING, Action, Change
 from batchmap.selection import SHOWN, Selection
 from batchmap.sources.spec import SourceSpec
 
@@ -45,7 +45,7 @@ _RESTORED = [
     items.c[name]
     for name in (*FRESH_START, "release", "claimed_version", "served", "batch_id", "queued_at", "updated_at")
 ]
-# Counted like a state: the pending items of which a requeue changes only the priority.
+# Counted like a state: pending, and not for a retry. A requeue can change only the priority of these.
 _IN_LINE = "in line"
 
 
@@ -97,13 +97,14 @@ def plan(
     """What the request would do, and the ids to change, in order. `only` are those that its preview showed."""
     action, priority, previewed_at = request.action, request.priority, request.selection.previewed_at
     selection = resolved(conn, pipeline, replace(request.selection, previewed_at=None))
-    changes, counted_as = _effect(conn, pipeline, request)
-    keys, late = selection.keys or (), 0
+    changes, keys, late = _changed_by(conn, pipeline, request), selection.keys or (), 0
     unseen: dict[_Listed, None] = dict.fromkeys(zip_longest(keys, selection.scopes or ()))
-    if selection.match or keys or previewed_at or action in ("undo", "unskip"):
+    if selection.match or keys or previewed_at or action in UNDOING:
         tally, ids = Counter[tuple[str, bool]](), []
+        before = (changes, from_json(conn, items.c.before_requeue, items.c.state))
+        kind = case(before if action in UNDOING else (IS_IN_LINE, inline(_IN_LINE)), else_=items.c.state)
         is_late = items.c.updated_at > (previewed_at or items.c.updated_at)
-        columns: list[Any] = [items.c.key, items.c.scope, counted_as, changes.label("changes"), is_late]
+        columns: list[Any] = [items.c.key, items.c.scope, kind, changes.label("changes"), is_late]
         # Each read searches for every key, so one read should hold them all.
         rows = selected(conn, pipeline, selection, columns, first_read=len(keys) + _ROWS_A_STATEMENT)
         for key, scope, state, changed, has_changed, row_id in rows:
@@ -114,7 +115,7 @@ def plan(
                 tally[state, bool(changed)] += 1
                 ids += [row_id] if changed else []
     else:
-        tally, ids = _tally(conn, conditions(conn, pipeline, selection), changes, counted_as)
+        tally, ids = _tally(conn, conditions(conn, pipeline, selection), changes)
     ids.sort()
     tally.update({(State.PENDING, changed): tally[_IN_LINE, changed] for changed in (False, True)})
     left_tidied = tally.pop((State.DONE, False), 0) if action == "requeue" else 0
@@ -130,31 +131,26 @@ def plan(
         left_tidied=left_tidied,
         unknown_keys=_unknown(conn, pipeline, list(unseen)),
         sample=sorted(row.key for row in load_items(conn, ids[-SHOWN:], items.c.key)),
-        priority=None if priority is None else priority.word,
+        priority=priority.word if priority is not None and action == "requeue" else None,
         not_previewed=late,
-        prioritized=tally[_IN_LINE, True],
+        prioritized=tally[_IN_LINE, True] if action == "requeue" else 0,
         paused=bool(pipeline.paused_at),
     )
     return change, ids
 
 
-def _effect(conn: Connection, pipeline: Row, request: Request) -> tuple[ColumnElement[bool], Any]:
-    """Whether the request changes an item, and the state under which to count it."""
-    changes, state, priority = changed_by(conn)[request.action], items.c.state, request.priority
-    if request.action in ("undo", "unskip"):
-        if priority is not None:
-            raise ConfigError("An undo gives each file the priority that it had. Leave the priority out.")
-        return changes, case((changes, from_json(conn, items.c.before_requeue, state)), else_=state)
-    if request.action == "skip":
-        return changes, state
-    if priority is None:
-        return and_(changes, is_in_place(pipeline)), state
-    changes = or_(changes, and_(state == inline(State.PENDING), items.c.priority != priority))
+def _changed_by(conn: Connection, pipeline: Row, request: Request) -> ColumnElement[bool]:
+    changes, priority = changed_by(conn)[request.action], request.priority
+    if priority is not None and request.action in UNDOING:
+        raise ConfigError("An undo gives each file the priority that it had. Leave the priority out.")
+    if request.action != "requeue":
+        return changes
+    is_pending = items.c.state == inline(State.PENDING)
+    if priority is not None:
+        changes = or_(changes, and_(is_pending, items.c.priority != priority))
     if priority is Priority.LOW and request.selection.release:  # A new upload is no redo of what that made.
-        changes = and_(
-            changes, or_(state != inline(State.PENDING), items.c.version == items.c.claimed_version)
-        )
-    return and_(changes, is_in_place(pipeline)), case((IS_IN_LINE, inline(_IN_LINE)), else_=state)
+        changes = and_(changes, or_(~is_pending, items.c.version == items.c.claimed_version))
+    return and_(changes, is_in_place(pipeline))
 
 
 def _running_under(conn: Connection, pipeline: Row, selection: Selection) -> int:
@@ -174,17 +170,19 @@ def _running_under(conn: Connection, pipeline: Row, selection: Selection) -> int
 
 
 def _tally(
-    conn: Connection, where: list[ColumnElement[bool]], changes: ColumnElement[bool], counted_as: Any
+    conn: Connection, where: list[ColumnElement[bool]], changes: ColumnElement[bool]
 ) -> tuple[Counter[tuple[str, bool]], list[int]]:
     """Items by state and by whether they would change, and the ids of those that would.
 
     The database does this several times as fast as reading a million rows. It is one pass with no grouping,
     which SQLite does by sorting.
     """
-    states, listed = [*State, _IN_LINE], func.json_group_array if is_sqlite(conn) else func.json_agg
+    listed = func.json_group_array if is_sqlite(conn) else func.json_agg
+    states: dict[str, Any] = {state: items.c.state == inline(state) for state in State}
+    states |= {State.PENDING: states[State.PENDING] & items.c.retry_at.is_not(None), _IN_LINE: IS_IN_LINE}
     columns = [
         column
-        for its in (counted_as == inline(state) for state in states)
+        for its in states.values()
         for column in (func.count().filter(its), listed(items.c.id, type_=JSON).filter(its, changes))
     ]
     found = conn.execute(select(*columns).where(*where)).one()

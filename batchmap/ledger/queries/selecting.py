@@ -459,6 +459,7 @@ def _side(
         totals["uncounted"] += 1
     elif len(rows) == most:
         rest = items.c.id > rows[-1].id if upwards else items.c.id < rows[-1].id
+        offers = {action: changes for action, changes in offers.items() if not totals[action]}
         counts = select(func.count(), *(func.count().filter(changes) for changes in offers.values()))
         numbers = conn.execute(counts.where(rest, *conditions(conn, pipeline, selection))).one()
         totals.update(dict(zip(["files", *offers], numbers, strict=True)))
