@@ -2,72 +2,163 @@
 
 from __future__ import annotations
 
+import sqlite3
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.engine import Connection
 
-from batchmap.chunks import chunks
-from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among, insert_many
+from batchmap.errors import ConfigError
+from batchmap.ledger.db.database import Database, Row
+from batchmap.ledger.db.dialects import among_keys, insert_many, update_rows
 from batchmap.ledger.db.rows import NEVER_LISTED, OUT_OF_QUEUE, lock_pipeline, record_action, update_items
 from batchmap.ledger.db.schema import events, items, pipelines
 from batchmap.ledger.queries.selecting import names_that_have_run, never_run
-from batchmap.model import Reason, State
-from batchmap.records.changes import Import, check_against
-from batchmap.selection import SHOWN
+from batchmap.model import LONGEST_KEY, Reason, State
+from batchmap.records.changes import Import, whole_key
+from batchmap.selection import SHOWN, check_text
 from batchmap.sources.spec import SourceSpec
+from batchmap.storage import is_key
+from batchmap.storage.paths import address_of, key_of
+from batchmap.text import count
 
-_KEYS_A_STATEMENT = 20_000
+# Few enough that the pipeline's lock is soon free again.
+_KEYS_A_WRITE = 5000
 _WAS_DONE = select(events.c.id).where(events.c.item_id == items.c.id, events.c.kind.in_(["done", "imported"]))
 
 
-def import_done(
-    conn: Connection, name: str, listed: list[str], actor: str, reason: str | None, dry_run: bool
+def import_keys(
+    ledger: Database,
+    name: str,
+    names: Iterable[str],
+    prefix: str | None,
+    actor: str,
+    reason: str | None,
+    dry_run: bool,
 ) -> Import:
-    locked = None if dry_run else lock_pipeline(conn, name)
-    pipeline = locked or conn.execute(select(pipelines).where(pipelines.c.name == name)).first()
-    source = (pipeline and pipeline.source) or {}
-    notes = check_against(SourceSpec.from_json(source), listed)
-    if not source:
-        notes.append(never_run(name, [each for each in names_that_have_run(conn) if each != name]))
-    tally: Counter[str] = Counter()
-    sample: list[str] = []
-    for some in chunks(listed, _KEYS_A_STATEMENT):
-        fates = dict.fromkeys(some, "added") | (_fates(conn, pipeline, some) if pipeline else {})
-        tally.update(fates.values())
-        changing = [key for key, fate in fates.items() if fate in ("added", "marked")]
-        sample += changing[: SHOWN - len(sample)]
-        if locked:
-            _add(conn, locked, [key for key in changing if fates[key] == "added"])
-            _mark(conn, locked, changing, actor, reason)
-    if locked:
-        _protect_outputs_of_deleted_files(conn, locked)
+    """Check the whole list, and then mark it a part at a time. A preview or a bad list creates no ledger."""
+    condition = ledger.condition()
+    source, notes = ledger.read(_source_of, name) if condition.revision else (SourceSpec(), [])
+    if dry_run and not condition.revision:
+        notes = [f"There is no ledger at {condition.location} yet, so this creates one."]
+    tally, sample = Counter[str](), list[str]()
+    with _without_repeats(_checked(whole_key(each, prefix)) for each in names) as parts:
+        notes[:0] = _check_against(source, (key for keys in parts() for key in keys))
+        if not (dry_run or condition.revision):
+            notes += ledger.read(_source_of, name)[1]
+        deleted = set() if dry_run else ledger.read(_deleted_names)
+        for keys in parts():
+            if dry_run:
+                known = ledger.read(_fates, name, keys) if condition.revision else {}
+            else:
+                known = ledger.write(_import, name, keys, deleted, actor, reason)
+            fates = dict.fromkeys(keys, "added") | known
+            tally.update(fates.values())
+            sample += [key for key, fate in fates.items() if fate in ("added", "marked")][
+                : SHOWN - len(sample)
+            ]
     return Import(name, dry_run, **tally, sample=sample, notes=notes)
 
 
-def _protect_outputs_of_deleted_files(conn: Connection, pipeline: Row) -> None:
-    """An imported name that is not there may be a deleted file's, whose output its next upload must not take over.
+@contextmanager
+def _without_repeats(keys: Iterable[str]) -> Iterator[Callable[[], Iterator[list[str]]]]:
+    """Gives a way to go through the keys in order, a part at a time. They are sorted on disk, not in memory."""
+    with closing(sqlite3.connect("")) as scratch:
 
-    Only the last part of a key is compared, since the pipeline's name or the folder has changed.
-    """
-    absent = (items.c.pipeline_id == pipeline.id, items.c.listing == NEVER_LISTED, items.c.imported)
+        def parts() -> Iterator[list[str]]:
+            rows = scratch.execute("SELECT key FROM keys GROUP BY key ORDER BY key")
+            while some := rows.fetchmany(_KEYS_A_WRITE):
+                yield [key for (key,) in some]
+
+        try:
+            scratch.execute("CREATE TABLE keys (key TEXT)")
+            scratch.executemany("INSERT INTO keys VALUES (?)", zip(keys))
+            yield parts
+        except sqlite3.Error as error:
+            raise ConfigError(
+                f"Cannot sort the list: {error}. Set TMPDIR to a folder with room for it."
+            ) from None
+
+
+def _checked(key: str) -> str:
+    check_text(key, "A key in the list", None)
+    if len(key.encode()) > LONGEST_KEY:
+        raise ConfigError(f"The key {key[:40]!r}… is over {LONGEST_KEY:,} bytes. Give one key on each line.")
+    return key_of(address_of(key))
+
+
+def _check_against(source: SourceSpec, keys: Iterable[str]) -> list[str]:
+    """Refuse a list that would match nothing, since every file would then run again. Returns remarks."""
+    if source.once is not None:
+        if not source.once:
+            raise ConfigError(
+                "This pipeline's Items run in every interval. Only once=True has a use for a list."
+            )
+        return []
+    outside, example = Counter[bool](), ""
+    for key in keys:
+        if not is_key(key):
+            raise ConfigError(
+                f"The list holds {key[:200]!r}, which is not a whole URI or absolute path. Give the prefix that "
+                "its names lack, such as gs://bucket/. For Items, pause the pipeline and let it run once first."
+            )
+        outside[is_stray := source.absence_of(key) == "pattern"] += 1
+        if is_stray and not example:
+            example = f"the pattern {source.pattern}, such as {key!r}"
+    if example and not outside[False]:
+        raise ConfigError(f"Every key in the list is outside {example}. Check the list and its prefix.")
+    return [f"Outside {example}: {count(outside[True], 'key')}."] if example else []
+
+
+def _source_of(conn: Connection, name: str) -> tuple[SourceSpec, list[str]]:
+    """The pipeline's source, with a remark if it has never run."""
+    if source := conn.scalar(select(pipelines.c.source).where(pipelines.c.name == name)):
+        return SourceSpec.from_json(source), []
+    return SourceSpec(), [never_run(name, [each for each in names_that_have_run(conn) if each != name])]
+
+
+def _deleted_names(conn: Connection) -> set[str]:
+    """Only the last part of each key, since an import follows a change of the pipeline's name or the folder."""
     deleted = (items.c.tidied_at.is_not(None), items.c.moved_to.is_(None), items.c.output.is_not(None))
-    if names := {key.rpartition("/")[2] for key in conn.scalars(select(items.c.key).where(*deleted))}:
-        rows = conn.execute(select(items.c.id, items.c.key).where(*absent))
-        ids = [row.id for row in rows if row.key.rpartition("/")[2] in names]
-        conn.execute(items.update().where(among(conn, items.c.id, ids)).values(imported=None))
+    return {key.rpartition("/")[2] for key in conn.scalars(select(items.c.key).where(*deleted))}
 
 
-def _with_keys(conn: Connection, pipeline: Row, keys: Sequence[str]) -> tuple[Row, ...]:
-    return items.c.pipeline_id == pipeline.id, items.c.scope == "", among(conn, items.c.key, keys)
+def _import(
+    conn: Connection, name: str, keys: Sequence[str], deleted: Collection[str], actor: str, reason: str | None
+) -> dict[str, str]:
+    """Returns the `_fates` that the keys had before."""
+    pipeline, known = lock_pipeline(conn, name), _fates(conn, name, keys)
+    _add(conn, pipeline, [key for key in keys if key not in known])
+    query = select(items.c.id, items.c.key, items.c.listing, items.c.claimed_version)
+    rows = conn.execute(query.where(*_with_keys(conn, pipeline.id, keys))).all()
+    changing = [row.id for row in rows if known.get(row.key, "marked") == "marked"]
+    record_action(conn, pipeline, "imported", changing, actor, reason)
+    marked = [row for row in rows if known.get(row.key) == "marked"]
+    done = OUT_OF_QUEUE | {"state": State.DONE, "error": None, "imported": True, "before_requeue": None}
+    update_items(conn, pipeline, [row.id for row in marked], **done)
+    update_rows(
+        conn, items, [row.id for row in marked if row.claimed_version is not None], reason=Reason.UNPROCESSED
+    )
+    # A name that is not there may be a deleted file's, whose output its next upload must not take over.
+    absent = [row.id for row in rows if row.listing == NEVER_LISTED and row.key.rpartition("/")[2] in deleted]
+    update_rows(conn, items, absent, imported=None)
+    return known
 
 
-def _fates(conn: Connection, pipeline: Row, keys: Sequence[str]) -> dict[str, str]:
+def _with_keys(conn: Connection, pipeline_id: int | None, keys: Sequence[str]) -> tuple[Row, ...]:
+    return items.c.pipeline_id == pipeline_id, items.c.scope == "", among_keys(conn, items.c.key, keys)
+
+
+def _fates(conn: Connection, name: str, keys: Sequence[str]) -> dict[str, str]:
     """For each key that the ledger holds, the field of `Import` that counts it."""
     settled = {State.DONE: "already_done", State.RUNNING: "left_running"}
-    query = select(items.c.key, items.c.state, _WAS_DONE.exists()).where(*_with_keys(conn, pipeline, keys))
+    id_ = conn.scalar(select(pipelines.c.id).where(pipelines.c.name == name))
+    query = select(items.c.key, items.c.state, _WAS_DONE.exists()).where(*_with_keys(conn, id_, keys))
     return {
         key: settled.get(state, "left_queued" if was_done else "marked")
         for key, state, was_done in conn.execute(query)
@@ -78,14 +169,19 @@ def _add(conn: Connection, pipeline: Row, keys: list[str]) -> None:
     times = dict.fromkeys(("modified_at", "queued_at", "updated_at"), pipeline.now)
     # Version "0" is valid but no file has it. So an item that is requeued, and never listed, ends as gone.
     unlisted = {"version": "0", "size": 0, "listing": NEVER_LISTED}
-    shared = times | unlisted | {"pipeline_id": pipeline.id, "scope": "", "state": State.DONE}
+    shared = (
+        times | unlisted | {"pipeline_id": pipeline.id, "scope": "", "state": State.DONE, "imported": True}
+    )
     insert_many(conn, items, ["key"], [(key,) for key in keys], shared)
 
 
-def _mark(conn: Connection, pipeline: Row, keys: list[str], actor: str, reason: str | None) -> None:
-    ids = list(conn.execute(select(items.c.id).where(*_with_keys(conn, pipeline, keys))).scalars())
-    record_action(conn, pipeline, "imported", ids, actor, reason)
-    done = {"state": State.DONE, "error": None, "imported": True, "before_requeue": None}
-    update_items(conn, pipeline, ids, **done, **OUT_OF_QUEUE)
-    was_claimed = (among(conn, items.c.id, ids), items.c.claimed_version.is_not(None))
-    conn.execute(items.update().where(*was_claimed).values(reason=Reason.UNPROCESSED))
+def import_done(
+    conn: Connection, name: str, listed: list[str], actor: str, reason: str | None, dry_run: bool
+) -> Import:
+    """`import_keys`, within one transaction."""
+
+    def run(operation: Any, *arguments: object) -> object:
+        return operation(conn, *arguments)
+
+    within: Any = SimpleNamespace(read=run, write=run, condition=partial(SimpleNamespace, revision=True))
+    return import_keys(within, name, listed, None, actor, reason, dry_run)

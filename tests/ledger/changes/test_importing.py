@@ -73,7 +73,7 @@ def test_a_list_that_would_match_nothing_is_refused(books):
     assert books.counts() == {}
     names = ["videos/a.mp4", "/videos/a.mp4", "gs://b/videos/b.mp4", "notes.txt"]
     result = books.ledger.import_done("clips", names, actor="ann", prefix=" gs://b ")
-    assert result.sample == ["gs://b/videos/a.mp4", "gs://b/videos/b.mp4", "gs://b/notes.txt"]
+    assert result.sample == ["gs://b/notes.txt", "gs://b/videos/a.mp4", "gs://b/videos/b.mp4"]
     assert "'gs://b/notes.txt': 1 key" in result.notes[0]
 
 

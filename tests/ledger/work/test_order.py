@@ -129,10 +129,7 @@ def test_the_folder_is_the_first_that_the_pattern_leaves_open(shape, key, folder
 @pytest.mark.parametrize("definition", [PLAIN, FAIR])
 def test_high_goes_first_and_low_takes_only_the_jobs_that_are_left(books, definition):
     upload(books, definition, files("old", 40) + files("new", 27) + files("urgent", 3))
-    assert (
-        requeue(books, "old", " Low ").headline
-        == "Requeued 40 files of clips (40 pending) with low priority."
-    )
+    assert requeue(books, "old", " Low ").headline == "Gave 40 files of clips low priority."
     assert requeue(books, "urgent", "high", dry_run=True).total == requeue(books, "urgent", "high").total == 3
     assert requeue(books, "urgent", "high").total == requeue(books, "old").total == 0
     assert [set(folders([batch])) for batch in books.claim()] == [{"urgent"}] + [{"new"}] * 4
@@ -245,7 +242,7 @@ def test_the_admin_form_applies_the_priority_that_it_previewed(books):
     upload(books, PLAIN, files("a", 2))
     fields = defaultdict(lambda: None, action="requeue", state="pending", priority="HIGH ")
     preview = Form(fields, books.ledger, Host(), "me", "first").answer()
-    assert "Would requeue 2 files of clips (2 pending) with high priority." in preview.lines
+    assert "Would give 2 files of clips high priority." in preview.lines
     assert priority_of(books, "a") == "normal"
     Form(fields | {"apply": True}, books.ledger, Host(), "me", "second").answer()
     assert priority_of(books, "a") == "high"
