@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -18,9 +19,11 @@ from batchmap.policy.needs import Hold
 from batchmap.sources.archive import check_move
 from batchmap.storage import is_local, service_of
 from batchmap.storage.moves import Chore, Retained
-from batchmap.storage.place import Mover
+from batchmap.storage.paths import address_of
+from batchmap.storage.place import Mover, Storage
 from batchmap.storage.same_file import may_be_unmounted
 from batchmap.text import count, printable
+from batchmap.worker.earlier_outputs import FOLDER_MARK
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,8 @@ class Tidier:
         self._tally: Counter[str] = Counter()
         self._holds: Counter[Hold] = Counter()
         self._is_down = False
-        self._mover = cache(lambda scheme: bound.pipeline.source.storage(bound.host, scheme).mover())
+        self._storage = cache(partial(bound.pipeline.source.storage, bound.host))
+        self._mover = cache(lambda scheme: self._storage(scheme).mover())
 
     def tidy(self, beside: Iterable[Settings]) -> None:
         if (turn := self._begin(beside)) is None:
@@ -95,9 +99,16 @@ class Tidier:
     def _carry_out(self, turn: Round, handout: Handout, is_late: Callable[[], bool]) -> list[ChoreEnding]:
         steps: list[tuple[Callable[[Mover, Chore], ChoreEnding], Chore]]
         steps = [(_abandon, chore) for chore in handout.abandoned]
-        steps += [(partial(_tidy, turn), chore) for chore in handout.wanted]
+        made = {output for its in handout.outputs.values() for output in its}
+        made -= self._ledger.read(tidying.tidied_outputs, made) if made else set()
+        outputs = {
+            id_: {each: its[each] for each in its if each in made} for id_, its in handout.outputs.items()
+        }
+        steps += [(partial(self._tidy, turn, outputs[chore.id]), chore) for chore in handout.wanted]
         try:  # On this thread, which is the one that may ask the host for credentials.
             movers = [self._mover(service_of(chore.key).scheme) for _, chore in steps]
+            for scheme in {service_of(output).scheme for output in made}:
+                self._storage(scheme).connect()
         except BatchmapError as error:
             return [ChoreEnding(chore, "failed", error=error) for _, chore in steps]
 
@@ -110,7 +121,8 @@ class Tidier:
                 return step(movers[number], chore)
             except BatchmapError as error:
                 # If a remote service is down, each of the rest would wait for its own timeout.
-                self._is_down |= isinstance(error, Unavailable) and not is_local(chore.key)
+                asked = (chore.key, *outputs.get(chore.id, ()))
+                self._is_down |= isinstance(error, Unavailable) and not all(map(is_local, asked))
                 return ChoreEnding(chore, "failed", error=error)
             except Exception as error:  # One file must not stop the rest. The text may quote a secret.
                 log.exception("Cannot tidy %s", printable(chore.key))
@@ -123,14 +135,40 @@ class Tidier:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def _tidy(self, turn: Round, outputs: dict[str, str], mover: Mover, chore: Chore) -> ChoreEnding:
+        if chore.target is None:
+            self._require(outputs, mover, chore)
+            place, kind = None, mover.delete(chore) and "deleted"
+        else:
+            check_move(turn.source, chore.key, chore.target)
+            kind = bool(place := mover.move(chore)) and "moved"
+        return ChoreEnding(chore, kind or ("unseen" if may_be_unmounted(chore.key) else "missed"), place)
 
-def _tidy(turn: Round, mover: Mover, chore: Chore) -> ChoreEnding:
-    if chore.target is None:
-        place, kind = None, mover.delete(chore) and "deleted"
-    else:
-        check_move(turn.source, chore.key, chore.target)
-        kind = bool(place := mover.move(chore)) and "moved"
-    return ChoreEnding(chore, kind or ("unseen" if may_be_unmounted(chore.key) else "missed"), place)
+    def _require(self, outputs: dict[str, str], mover: Mover, chore: Chore) -> None:
+        """Raises if the file is there and one of its outputs may not be, since it may then be the only copy."""
+        for output, maker in outputs.items():
+            kept = f"{chore.key} is kept, because its output {output}"
+            try:
+                if _is_there(self._storage(service_of(output).scheme), output):
+                    continue
+                redo = shlex.join(["batchmap", "requeue", maker, chore.key])
+                problem = BatchmapError(
+                    f"{kept} is missing. Make it again with `{redo}`, or delete the file yourself. "
+                    "If only the job can see that place, let Airflow see it too."
+                )
+            except BatchmapError as error:
+                kind = Unavailable if isinstance(error, Unavailable) else BatchmapError
+                problem = kind(f"{kept} cannot be checked. {error}")
+            mover.abandon(chore)  # A try that was cut short may have hidden the file.
+            if self._storage(service_of(chore.key).scheme).has(chore.key, chore.version):
+                raise problem
+
+
+def _is_there(storage: Storage, output: str) -> bool:
+    if not output.endswith("/"):
+        return storage.current(output) is not None
+    with storage.serving("source", output, "list"):
+        return any(not each.endswith(f"/{FOLDER_MARK}") for each in storage.below(address_of(output)))
 
 
 def _abandon(mover: Mover, chore: Chore) -> ChoreEnding:

@@ -51,8 +51,14 @@ def who_needs(
     beside: Mapping[str, SourceSpec],
 ) -> dict[File, Hold]:
     """For each file that `source` must not move or delete yet, one reason. `beside` adds what DAGs say today."""
+    return holds_of(conn, readers_of(conn, pipeline.now, beside) if files else [], pipeline, source, files)
+
+
+def holds_of(
+    conn: Connection, readers: list[Reader], pipeline: Row, source: SourceSpec, files: Collection[File]
+) -> dict[File, Hold]:
+    """As `who_needs`. Each reader then knows its `outputs`."""
     holds: dict[File, Hold] = {}
-    readers = readers_of(conn, pipeline.now, beside) if files else []
     for reader in readers:
         for file, need in reader.needs(files, source, is_tidier=reader.name == pipeline.name):
             if file not in holds or holds[file].need in NO_TROUBLE:
@@ -111,6 +117,8 @@ class Reader:
         """`used` has the rows of its recent sources, and `today` is its source in the DAG, if that is known."""
         self._conn, self._now, self._used, self._today = conn, now, used, today
         self.name, self._row = name, row
+        # What it made from each file that it was asked about, and which is to outlast that file.
+        self.outputs: dict[File, set[str]] = defaultdict(set)
         self._latest = SourceSpec.from_json(row and row.source)
         # The sources that it may still list. None are left for a pipeline that is no longer used.
         # A template may be given an earlier value again. An edit of the pattern may be a mistake, which gets a
@@ -244,6 +252,8 @@ class Reader:
         makers = makers_of(self._conn, {row.output for _, row in done if row.output and tidier.delete_after})
         listed_at = max(filter(None, (self._row.listed_at, self._row.pulled_at)), default=self._now)
         for file, row in done:
+            if row.output and tidier.delete_after:
+                self.outputs[file].add(row.output)
             if any(
                 other.id != row.id and other.updated_at > row.updated_at
                 for other in makers.get(row.output, ())

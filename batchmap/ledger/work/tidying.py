@@ -29,12 +29,15 @@ from batchmap.ledger.db.rows import (
     find_run,
     is_held,
     known_pipeline,
+    load_items,
     lock_pipeline,
+    makers_of,
+    output_addresses,
     update_pipeline,
 )
 from batchmap.ledger.db.schema import batches, items, pipelines, runs, todos
-from batchmap.ledger.work.companions import review, spend
-from batchmap.ledger.work.needs import File, Reader, readers_of, who_needs
+from batchmap.ledger.work.companions import files_beside, review, spend
+from batchmap.ledger.work.needs import File, Reader, holds_of, readers_of
 from batchmap.model import PATIENCE, Doubt, Run, State
 from batchmap.policy.needs import Hold
 from batchmap.sources.archive import target_of
@@ -81,6 +84,8 @@ class Handout(NamedTuple):
     abandoned: list[Chore]
     # Why each of the others is left where it is.
     holds: list[Hold]
+    # For each chore's id: the outputs that must be there before its file is deleted, and whose each is.
+    outputs: dict[int, dict[str, str]]
     # The last one's `since` and id, to go on from.
     end: tuple[datetime, int]
 
@@ -151,8 +156,9 @@ def take(
         if source.tidies and due(row.since) <= pipeline.now and source.selects(row.key, row.version, "")
     }
     candidates = [files[row.id] for row in rows if row.wanted and row.id in asked_for]
-    holds = who_needs(conn, pipeline, source, candidates, turn.beside)
-    handout, outdated, changes = Handout([], [], [], end=(rows[-1].since, rows[-1].id)), [], {}
+    readers = readers_of(conn, pipeline.now, turn.beside) if candidates else []
+    holds = holds_of(conn, readers, pipeline, source, candidates)
+    handout, outdated, changes = Handout([], [], [], {}, end=(rows[-1].since, rows[-1].id)), [], {}
     begun = {"tried_at": pipeline.now, "run_id": run.id}
     for row in rows:
         target, hold = target_of(source, row.key), holds.get(files[row.id])
@@ -163,6 +169,8 @@ def take(
         is_wanted = ((row.wanted or row.replaced) and row.target == target_key) if again else row.wanted
         if is_wanted and row.id in asked_for and not hold:
             handout.wanted.append(chore)
+            made = {output: each.name for each in readers for output in each.outputs.get(files[row.id], ())}
+            handout.outputs[row.id] = made
             changes[row.id] = held | begun | {"target": target_key}
         elif again:  # What its last try did is undone, and then it waits like the others.
             handout.abandoned.append(chore._replace(target=row.target))
@@ -175,6 +183,20 @@ def take(
     conn.execute(todos.delete().where(among(conn, todos.c.id, outdated)))
     update_many(conn, todos, changes)
     return handout
+
+
+def tidied_outputs(conn: Connection, outputs: Collection[str]) -> set[str]:
+    """The outputs that a later pipeline has moved or deleted since they were made. Of a folder, any one file."""
+    makers, found = makers_of(conn, outputs), set()
+    for pipeline_id in conn.scalars(select(pipelines.c.id).where(pipelines.c.source.is_not(None))).all():
+        ids = files_beside(conn, pipeline_id, outputs, items.c.tidied_at.is_not(None))
+        for row in load_items(conn, ids, items.c.key, items.c.tidied_at):
+            found |= {
+                output
+                for output in output_addresses(row.key)
+                if output in makers and any(each.updated_at <= row.tidied_at for each in makers[output])
+            }
+    return found
 
 
 def record(conn: Connection, turn: Round, endings: Sequence[ChoreEnding]) -> None:
