@@ -5,11 +5,11 @@ import os
 import re
 import sys
 import threading
-from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
+from sqlalchemy import text
 
 from batchmap import CloudRun, Files, InTask, Ledger, Local, Pipeline
 from batchmap.ledger.db.schema import executions
@@ -27,22 +27,15 @@ from tests.web.phone import PHONE, cut_off
 pytestmark = pytest.mark.service
 
 
-@contextlib.contextmanager
-def serving(ledger_url, port=0):
-    server = local_server(local_app(ledger_url, "ada"), port)
-    threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-    try:
-        yield f"http://127.0.0.1:{server.port}"
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
 @pytest.fixture(scope="module")
 def site(postgres):
     url = postgres.create_database()
-    with Ledger(url) as ledger, serving(url) as address:
-        yield SimpleNamespace(ledger_url=url, ledger=ledger, url=address)
+    with Ledger(url) as ledger, local_server(local_app(url, "ada"), 0) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        yield SimpleNamespace(
+            ledger_url=url, ledger=ledger, server=server, url=f"http://127.0.0.1:{server.port}"
+        )
+        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -100,13 +93,12 @@ def test_a_result_survives_back_and_a_second_tab_is_told_that_it_was_applied(boo
     expect(page.locator("h1")).to_contain_text("This was already applied")
 
 
-def test_a_preview_outlasts_a_restart(site, books, page):
+def test_a_preview_outlasts_a_restart(site, books, page, visit):
     fill(books)
-    with serving(site.ledger_url) as address:
-        page.goto(f"{address}/pipelines/{books.name}/skip?state=failed")
-    with serving(site.ledger_url, int(address.rpartition(":")[2])):
-        confirm(page, "Skip 2 files")
-        expect(page.locator("h1")).to_contain_text("Skipped 2 files")
+    visit("/skip?state=failed")
+    site.server.app = local_app(site.ledger_url, "ada")
+    confirm(page, "Skip 2 files")
+    expect(page.locator("h1")).to_contain_text("Skipped 2 files")
 
 
 def test_a_priority_has_its_own_words_keeps_the_wait_shows_in_the_list_and_is_reset(site, books, page, visit):
@@ -261,7 +253,7 @@ def test_a_job_that_is_recorded_late_shows_its_true_time_or_none(site, books, pa
     (ending,) = wait_until(lambda: list(tmp_path.glob(f"staging/*/{EXIT_CODE}")))
     # As if all this had been two minutes ago.
     os.utime(ending, (ending.stat().st_mtime - 120,) * 2)
-    earlier = executions.update().values(sent_at=executions.c.sent_at - timedelta(minutes=2))
+    earlier = executions.update().values(sent_at=executions.c.sent_at - text("interval '2 minutes'"))
     site.ledger.write(lambda conn: conn.execute(earlier.filter_by(token=ending.parent.name)))
     assert pipeline.run().ok
     visit("/run?id=killed")

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from sqlalchemy import JSON, and_, case, func, or_, select
+from sqlalchemy import JSON, and_, case, func, literal, or_, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
@@ -28,7 +28,7 @@ from batchmap.ledger.db.rows import (
     signed,
     with_keys,
 )
-from batchmap.ledger.db.schema import executions, items, requests
+from batchmap.ledger.db.schema import Utc, executions, items, requests
 from batchmap.ledger.queries.selecting import IS_IN_LINE, changed_by, conditions, resolved, selected
 from batchmap.ledger.work.companions import redo_with_new_companions, review
 from batchmap.model import Priority, State
@@ -223,7 +223,12 @@ def _apply(conn: Connection, pipeline: Row, request: Request, ids: list[int]) ->
     if priority is not None:  # Those that already wait keep their time in the queue.
         in_line = set(conn.scalars(select(items.c.id).where(among(conn, items.c.id, ids), IS_IN_LINE)))
         detail = f"Now {priority.word}. {reason or ''}".strip()
-        update(sorted(in_line), "prioritized", detail, priority=priority, before_requeue=before_first)
+        # max_wait= counts from `updated_at`, and must not count the time that a file was meant to wait.
+        since = case(
+            (items.c.priority == Priority.LOW.value, literal(pipeline.now, Utc)), else_=items.c.updated_at
+        )
+        ranked = {"priority": priority, "updated_at": since, "before_requeue": before_first}
+        update(sorted(in_line), "prioritized", detail, **ranked)
         ids = [each for each in ids if each not in in_line]
     # Ending a wait for a retry is no reason to change a file's priority.
     as_it_was = case((items.c.state == inline(State.PENDING), items.c.priority), else_=Priority.NORMAL.value)
