@@ -11,13 +11,12 @@ from batchmap.ledger.changes import importing, pausing, pruning, requeueing
 from batchmap.ledger.db.database import Database, NotFound
 from batchmap.ledger.queries import exporting, failures, reports, selecting, status, stories
 from batchmap.model import Priority, Run, check_name
-from batchmap.records.changes import Action, Change, Import, check_against, whole_keys
+from batchmap.records.changes import Action, Change, Import
 from batchmap.records.rows import FailureGroup, Finished, ItemPage, ItemRecord, Pruned
 from batchmap.records.status import Status
 from batchmap.records.story import Story
 from batchmap.report import Report
-from batchmap.selection import SHOWN, Selection
-from batchmap.sources.spec import SourceSpec
+from batchmap.selection import Selection
 from batchmap.text import storable
 
 __all__ = ["Ledger", "NotFound"]
@@ -149,16 +148,10 @@ class Ledger(Database):
 
         A key that the ledger has not seen takes the version that the first listing finds, unless that
         version was written after the import. Importing the same list again changes nothing.
+        The whole list is checked before any key is marked.
         """
         check_name(name)
-        listed = whole_keys(keys, prefix)
-        if (condition := self.condition()).revision is None:  # A preview or a bad list creates no ledger.
-            check_against(SourceSpec(), listed)
-            if dry_run:
-                note = f"There is no ledger at {condition.location} yet, so this creates one."
-                return Import(name, dry_run, added=len(listed), sample=listed[:SHOWN], notes=[note])
-        run = self.read if dry_run else self.write
-        return run(importing.import_done, name, listed, actor, reason, dry_run)
+        return importing.import_keys(self, name, keys, prefix, actor, reason, dry_run)
 
     def pause(self, name: str, *, actor: str, reason: str | None = None, new: bool = False) -> bool:
         """Stop runs from claiming. Discovery and claimed batches go on. False if it was already paused.

@@ -128,7 +128,7 @@ def test_waiting_is_told_everywhere_and_is_no_backlog(clips):
     for _ in range(4):
         assert clips.run() == []
     root, status = clips.place.root, clips.ledger.status("clips")
-    told = f"Waiting for companions: 2 files. {root}a.mp4 waits for a.json."
+    told = f"Waiting for companions: 2 files. {root}a.mp4 waits for a.json. The state unready selects them."
     assert status.warnings() == clips.report.notes == [told]
     assert plan_run(clips.pipeline, Host(), Run("plan")).unready == told
     assert (status.counts["pending"], status.awaiting_companions, status.backlog_files) == (2, 2, 0)
