@@ -6,9 +6,6 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.engine import Connection
@@ -173,15 +170,3 @@ def _add(conn: Connection, pipeline: Row, keys: list[str]) -> None:
         times | unlisted | {"pipeline_id": pipeline.id, "scope": "", "state": State.DONE, "imported": True}
     )
     insert_many(conn, items, ["key"], [(key,) for key in keys], shared)
-
-
-def import_done(
-    conn: Connection, name: str, listed: list[str], actor: str, reason: str | None, dry_run: bool
-) -> Import:
-    """`import_keys`, within one transaction."""
-
-    def run(operation: Any, *arguments: object) -> object:
-        return operation(conn, *arguments)
-
-    within: Any = SimpleNamespace(read=run, write=run, condition=partial(SimpleNamespace, revision=True))
-    return import_keys(within, name, listed, None, actor, reason, dry_run)

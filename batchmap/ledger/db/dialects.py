@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from enum import Enum
 from functools import wraps
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import (
@@ -170,15 +170,6 @@ def step_number(
         since_1970 = f"CAST((julianday({column}) - 2440587.5) * 86400000 + 0.5 AS INTEGER)"
         return literal_column(f"({since_1970} - {first * 1000}) / {seconds * 1000}")
     return literal_column(f"floor((date_part('epoch', {column}) - {first}) / {seconds})")
-
-
-def counts_between(
-    conn: Connection, column: Column[Any], edges: Sequence[datetime], *where: ColumnElement[bool]
-) -> list[int]:
-    """Rows in each span. Counting ranges of an index is several times as fast as grouping."""
-    span = (column >= bindparam("start"), column < bindparam("end"))
-    query = select(func.count()).select_from(column.table).where(*where, *span)
-    return [conn.execute(query, {"start": start, "end": end}).scalar_one() for start, end in pairwise(edges)]
 
 
 def as_json(conn: Connection, columns: Sequence[Column[Any]]) -> ColumnElement[str]:
