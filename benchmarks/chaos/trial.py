@@ -91,7 +91,7 @@ def trial(
             chosen = Random(number).sample(recent, int(_OVERWRITTEN * len(windows[number])))
             for burst in range(_BURSTS):
                 upload(chosen[burst::_BURSTS])
-                scheduler.discover(run._replace(id=f"{run.id}-{burst}"))
+                scheduler.discover(run._replace(id=f"upload__{run.id}-{burst}"))
 
         def both_stages(run: DagRun) -> bool:
             is_idle = scheduler.run(run)
