@@ -64,7 +64,7 @@ class Subscription:
 
         request = {"subscription": self.name, "max_messages": MOST_A_PULL}
         with self._explained("pull from"), suppress(ReadTimeout, GatewayTimeout):
-            reply = self._client.pull(request, **self._patiently() | {"timeout": patience})
+            reply = self._client.pull(request, **self._patiently(patience))
             return [
                 Message(
                     each.ack_id,
@@ -141,10 +141,10 @@ class Subscription:
                 request = {"subscription": self.name, "ack_ids": ids, **fields}
                 getattr(self._client, method)(request, **self._patiently())
 
-    def _patiently(self) -> dict[str, Any]:
+    def _patiently(self, seconds: float = _PATIENCE) -> dict[str, Any]:
         from google.api_core.retry import Retry
 
-        return {"timeout": _PATIENCE, "retry": Retry(initial=0.1, maximum=2, timeout=_PATIENCE)}
+        return {"timeout": seconds, "retry": Retry(initial=0.1, maximum=2, timeout=_PATIENCE)}
 
     def _explained(self, verb: str, role: str = "roles/pubsub.subscriber") -> AbstractContextManager[None]:
         return explained(

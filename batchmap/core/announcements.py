@@ -94,7 +94,10 @@ class Announcements:
                 if len(messages) < _MANY:
                     return
             with suppress(Unanswered):
-                yield from self._subscription.drain(_BRIEFLY)
+                for messages in self._subscription.drain(_BRIEFLY):
+                    yield messages
+                    if self._found.new and len(messages) < _MANY:
+                        return
         except Unanswered:
             self._cut_short = Relist.SILENCE
         except BatchmapError as error:

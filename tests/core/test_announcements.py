@@ -31,13 +31,11 @@ def empty_ledger(tmp_path_factory):
 
 @pytest.fixture
 def bucket(gcs, pubsub, tmp_path, empty_ledger):
-    pubsub.time_scale = 0
     return Announced(gcs, pubsub, f"sqlite:///{shutil.copy(empty_ledger, tmp_path)}")
 
 
 @pytest.fixture
 def on_each_database(gcs, pubsub, ledger_url):
-    pubsub.time_scale = 0
     return Announced(gcs, pubsub, ledger_url)
 
 

@@ -106,7 +106,6 @@ class Woken:
 
 @pytest.fixture
 def woken(gcs, pubsub, tmp_path):
-    pubsub.time_scale = 0
 
     def make(url=f"sqlite:///{tmp_path}/ledger.db", **options):
         return Woken(gcs, pubsub, url, **{"files_per_job": 1, "max_jobs_limit": 2} | options)

@@ -4,6 +4,7 @@ import pytest
 
 from batchmap import Files, InTask, Ledger, Pipeline
 from batchmap.errors import Denied
+from batchmap.records.checks import Result
 from batchmap.storage import storage_for
 from batchmap.storage.moves import Chore, Retained
 
@@ -43,6 +44,22 @@ def test_an_output_that_cannot_be_replaced_fails_its_file_and_no_other(gcs, keep
         (row,) = (each for each in ledger.export("clips") if each.key == "gs://in/a")
     assert row.attempts == 1 and cause in row.error and "Grant" not in row.error
     assert gcs.read("gs://out/a") == first.encode()
+
+
+def test_tidying_waits_for_a_file_that_cannot_be_removed(gcs, keep, cause, url):
+    gcs.create_bucket("archive")
+    gcs.put("gs://in/a", "x")
+    keep("gs://in/a")
+    source = Files("gs://in/*", move_to="gs://archive/")
+    pipeline = Pipeline("clips", source=source, runner=InTask(lambda item: None), ledger=url)
+    report = pipeline.run()
+    with Ledger(url) as ledger:
+        (finding,) = ledger.status("clips").health
+    assert report.ok and finding.result is Result.WARNING and cause in str(finding)
+    assert gcs.names("gs://archive/") == []
+    keep("gs://in/a", False)
+    assert pipeline.run().ok
+    assert (gcs.names("gs://in/"), gcs.names("gs://archive/")) == ([], ["gs://archive/a"])
 
 
 def test_a_deletion_names_what_refused_it(gcs, keep, cause):
