@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 
@@ -77,7 +77,7 @@ def is_imported(ledger: Ledger, name: str, prefix: str | None) -> Callable[[str]
 def import_done(
     ledger: Ledger,
     name: str,
-    keys: list[str],
+    keys: Iterable[str],
     prefix: str | None,
     actor: str,
     reason: str | None,

@@ -1,15 +1,16 @@
 """Answering a filled-in form of the admin DAG."""
 
 import hashlib
+import io
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import repeat
-from typing import Any
+from itertools import chain, repeat
+from typing import IO, Any
 
 from batchmap.admin import FILTERS, GROUPS_SHOWN, PRUNE_BEFORE, Answer, changes, questions
-from batchmap.admin.key_lists import KeyList, has_key, keys_in, read_keys
+from batchmap.admin.key_lists import KeyFile, KeyList, has_key
 from batchmap.clouds.aws import AwsAccess
 from batchmap.clouds.gcp import GoogleAccess
 from batchmap.errors import ConfigError
@@ -123,11 +124,10 @@ class Form:
     def _import(self) -> Answer:
         name, uri, prefix = self._text("pipeline"), self._text("list_uri"), self._fields["prefix"]
         is_known = changes.is_imported(self._ledger, name, prefix)
-        keys = self._pasted(is_known).keys
-        if uri:
-            keys += self._noted(read_keys(self._download(uri), uri, is_known)).keys
-        if not (name and keys):
+        if not (name and (uri or self._text("keys"))):
             raise ConfigError("For import, name a pipeline, and fill in List to import or Files.")
+        listed = self._read(io.BytesIO(self._download(uri)), uri, is_known) if uri else ()
+        keys = chain(self._pasted(is_known).keys, listed)
         reason = self._fields["reason"]
         return changes.import_done(self._ledger, name, keys, prefix, self._actor, reason, self._dry_run)
 
@@ -162,9 +162,10 @@ class Form:
         if not self._text("keys"):
             return KeyList([])
         is_known = is_known or partial(has_key, self._ledger, self._name)
-        return self._noted(keys_in(self._fields["keys"], "The field Files", is_known))
+        return self._read(self._fields["keys"], "The field Files", is_known).whole()
 
-    def _noted(self, listed: KeyList) -> KeyList:
+    def _read(self, file: IO[bytes] | str, origin: str, is_known: Callable[[str], bool]) -> KeyFile:
+        listed = KeyFile(file, origin, is_known)
         self._remarks += listed.remarks
         return listed
 

@@ -108,7 +108,7 @@ def import_command(
     from batchmap.admin.changes import import_done, is_imported
 
     ledger = open_ledger(ledger_url, create=True)
-    keys = read_key_file(file, "The list", is_imported(ledger, name, prefix)).keys
+    keys = read_key_file(file, "The list", is_imported(ledger, name, prefix))
     return _after_asking(partial(import_done, ledger, name, keys, prefix, who(), reason), dry_run, yes)
 
 

@@ -93,11 +93,13 @@ def ls(
     if as_csv or as_json:  # As UTF-8, whatever the locale.
         records = islice(ledger.export(name, selection, after=after), limit)
         sys.stdout.buffer.writelines(map(str.encode, _csv(records, zone) if as_csv else _json_array(records)))
-        return sys.stdout.buffer.flush()
+        sys.stdout.buffer.flush()
+        return
     page = ledger.items(name, selection, limit=limit or _PAGE, after=after)
     if not page.items:
         nothing = f"No file of {name} matches: {selection.describe(zone)}."
-        return say(nothing, *selection.hints_when_empty, err=True)
+        say(nothing, *selection.hints_when_empty, err=True)
+        return
     say(*file_table(page.items, zone))
     if selection.since or selection.until:
         say(f"Shown: {selection.describe(zone)}.", err=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from batchmap.admin import FILTERS, Answer
-from batchmap.admin.key_lists import LARGEST_LIST, KeyList, has_key, known_keys, read_keys
+from batchmap.admin.key_lists import KeyFile, KeyList, has_key, known_keys
 from batchmap.cli.output import say, show
 from batchmap.host import LEDGER_VARIABLE, Host
 from batchmap.selection import STATE_WORDS, Selection
@@ -117,7 +117,11 @@ def with_selection(command: Command) -> Command:
         if files or from_file:
             ledger, name = open_ledger(arguments["ledger_url"]), arguments["name"]
             is_known = partial(has_key, ledger, name)
-            listed = read_key_file(from_file, "--from-file", is_known) if from_file else KeyList(list(files))
+            listed = (
+                read_key_file(from_file, "--from-file", is_known).whole()
+                if from_file
+                else KeyList(list(files))
+            )
             typed |= {"keys": from_here(ledger, name, listed.keys), "scopes": listed.scopes}
         command(selection=Selection.parse(zone=zone, **typed), zone=zone, **arguments)
 
@@ -134,8 +138,8 @@ def from_here(ledger: Ledger, pipeline: str, names: list[str]) -> list[str]:
     return [paths[name] if paths.get(name) in known else name for name in names]
 
 
-def read_key_file(file: BinaryIO, origin: str, is_known: Callable[[str], bool]) -> KeyList:
-    listed = read_keys(file.read(LARGEST_LIST + 1), origin, is_known)
+def read_key_file(file: BinaryIO, origin: str, is_known: Callable[[str], bool]) -> KeyFile:
+    listed = KeyFile(file, origin, is_known)
     say(*listed.remarks, err=True)
     return listed
 

@@ -1,17 +1,12 @@
-"""What a requeue, its undoing, a skip or an import did, and checking the list of an import."""
+"""What a requeue, its undoing, a skip or an import did."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batchmap.errors import ConfigError
-from batchmap.model import LONGEST_KEY, State
-from batchmap.selection import check_text
-from batchmap.sources.spec import SourceSpec
-from batchmap.storage import is_key, parse
-from batchmap.storage.paths import address_of, key_of
+from batchmap.model import State
+from batchmap.storage import parse
 from batchmap.text import count, printable, sample_lines
 
 # "undo" is of a requeue.
@@ -166,40 +161,6 @@ def whole_key(name: str, prefix: str | None) -> str:
     if not folder or parse(name).scheme or name.startswith(start):
         return name
     return start + name.removeprefix("./").removeprefix("/")
-
-
-def whole_keys(names: Iterable[str], prefix: str | None) -> list[str]:
-    """Checked, and without repeats."""
-    keys = dict.fromkeys(whole_key(name, prefix) for name in names)
-    for key in keys:
-        check_text(key, "A key in the list", None)
-        if len(key.encode()) > LONGEST_KEY:
-            raise ConfigError(
-                f"The key {key[:40]!r}… is over {LONGEST_KEY:,} bytes. Give one key on each line."
-            )
-    return [key_of(address_of(key)) for key in keys]
-
-
-def check_against(source: SourceSpec, keys: list[str]) -> list[str]:
-    """Refuse a list that would match nothing, since every file would then run again. Returns remarks."""
-    if source.once is not None:
-        if not source.once:
-            raise ConfigError(
-                "This pipeline's Items run in every interval. Only once=True has a use for a list."
-            )
-        return []
-    if partial := next((key for key in keys if not is_key(key)), None):
-        raise ConfigError(
-            f"The list holds {partial[:200]!r}, which is not a whole URI or absolute path. Give the prefix that "
-            "its names lack, such as gs://bucket/. For Items, pause the pipeline and let it run once first."
-        )
-    strays = [key for key in keys if source.absence_of(key) == "pattern"]
-    if not strays:
-        return []
-    example = f"the pattern {source.pattern}, such as {strays[0]!r}"
-    if len(strays) == len(keys):
-        raise ConfigError(f"Every key in the list is outside {example}. Check the list and its prefix.")
-    return [f"Outside {example}: {count(len(strays), 'key')}."]
 
 
 def _by_state(counts: dict[str, int], ending: str = "") -> str:

@@ -258,7 +258,7 @@ def test_a_job_that_is_recorded_late_shows_its_true_time_or_none(site, books, pa
     assert pipeline.run().ok
     visit("/run?id=killed")
     expect(page.locator("tbody .badge")).to_have_text("succeeded")
-    expect(page.locator("[data-label=Took]")).to_have_text(re.compile(r"^[\d.]+m?s$"))
+    expect(page.locator("[data-label=Took]")).to_have_text(re.compile(r"^[\d.]+s\s*$"))
 
     books.see(numbered(1))
     books.work(books.claim("untimed"), Fate.CRASHED)

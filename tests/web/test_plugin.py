@@ -202,15 +202,16 @@ def test_each_attempt_links_to_the_log_of_its_own_try(server, connected, world, 
 
     page = new_page(storage_state=login)
     page.goto(f"{server.url}/batchmap/pipelines/retried/file?key=a.mp4")
-    first = page.locator(".events .failed").get_by_role("link", name="Task log")
-    if AIRFLOW_2:  # It comes as a file.
-        assert (
-            "The words of try 1" in page.request.get(urljoin(server.url, first.get_attribute("href"))).text()
-        )
+    first, second = page.get_by_role("link", name="Task log").all()
+    if (
+        AIRFLOW_2
+    ):  # An earlier try's comes as a file. The grid cannot show two, as dag.test() records only one.
+        file = page.request.get(urljoin(server.url, first.get_attribute("href"))).text()
+        assert ("The words of try 1" in file, "try 2" in file) == (True, False)
+        assert "tab=logs" in second.get_attribute("href")
     else:
         expect(opened_by(first).get_by_text("The words of try 1")).to_be_visible()
-    second = opened_by(page.locator(".events .done").get_by_role("link", name="Task log"))
-    expect(second.get_by_text("The words of try 2")).to_be_visible()
+        expect(opened_by(second).get_by_text("The words of try 2")).to_be_visible()
 
 
 def test_a_viewer_follows_a_link_through_the_login_and_has_the_menu_entry(server, connected, page):
