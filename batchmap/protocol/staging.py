@@ -178,10 +178,10 @@ class Staging:
         self.storage.write(f"{self.folder}/{name}", page)
 
     def is_finished(self, index: int) -> bool:
-        stages = (self.storage.read(f"{self.folder}/{index}.{stage}") for stage in _FINISHED)
-        if any(data is not None for data in stages):
-            return True
-        return fate_in(self._read_note(f"{index}.failed")[1], Fate.FAILED) in FINAL
+        has_ended = any(
+            self.storage.read(f"{self.folder}/{index}.{stage}") is not None for stage in _FINISHED
+        )
+        return has_ended or fate_in(self._read_note(f"{index}.failed")[1], Fate.FAILED) in FINAL
 
     def write_startup_error(self, error: str) -> None:
         self._write_note(STARTUP_ERROR, error)

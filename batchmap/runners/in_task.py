@@ -133,8 +133,8 @@ class InTask(Runner):
         return Handle(owner.partition(" ")[0])
 
     def poll(self, handle: Handle) -> Ending | None:
-        token, staging = handle.name, self.staging_for(handle.name)
-        if ending := self._endings.get(token):
+        staging = self.staging_for(handle.name)
+        if ending := self._endings.get(handle.name):
             return ending
         if (owner := staging.owner()) is None:
             if self._is_recent(staging.manifest_uri):

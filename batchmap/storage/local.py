@@ -102,7 +102,7 @@ class LocalStorage(Storage):
 
     def put_bytes(self, uri: str, data: bytes, *, replace: bool) -> None:
         draft = f"{os.path.dirname(uri)}/.draft-{secrets.token_hex(8)}"
-        with _in_its_folder(draft, partial(open, mode="wb")) as file:
+        with _in_its_folder(draft, lambda path: open(path, "wb")) as file:
             file.write(data)
         if replace:
             return os.replace(draft, uri)

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
+from stat import S_ISDIR
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -25,6 +26,7 @@ from batchmap.storage.paths import address_of, key_of
 from batchmap.storage.place import OutputStore
 from batchmap.storage.same_file import spellings_below
 from batchmap.worker.addresses import Output, check_storable, scratch_name
+from batchmap.worker.downloads import bytes_in
 from batchmap.worker.earlier_outputs import FOLDER_MARK
 from batchmap.worker.item import Blocked, WorkItem
 
@@ -75,7 +77,8 @@ class Publication:
         (folder := Path(scratch, "output")).mkdir()
         return folder
 
-    def publish(self, out: Path) -> None:
+    def publish(self, out: Path) -> int:
+        """Returns the output's size."""
         with _blocking():  # Again, since another item's output may have appeared during the work.
             self._check_parents_are_folders()
         if self._output.is_folder:
@@ -99,6 +102,7 @@ class Publication:
                 else "The work ended without an error, but did not write its output. "
                 "Write it to exactly {out}, or item.out in Python. For several files, end the output with /."
             )
+        return size_of(out)
 
     def _publish_folder(self, out: Path, files: Mapping[str, Path]) -> None:
         new = {self.address + name: path for name, path in files.items()}
@@ -240,6 +244,10 @@ class Publication:
         """The folders between the output's root and this address, without their last slash."""
         parts = address.removeprefix(self._output.root).split("/")
         return [self._output.root + "/".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
+def size_of(out: Path) -> int:
+    return bytes_in(out) if S_ISDIR((stat := out.stat()).st_mode) else stat.st_size
 
 
 def refusal_of_all(output: Output, manifest: Manifest) -> str | None:

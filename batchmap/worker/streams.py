@@ -15,6 +15,7 @@ from batchmap.model import Item
 from batchmap.storage.place import Storage, VersionGone
 from batchmap.storage.read_ahead import ReadAhead, Recent
 from batchmap.worker.earlier_outputs import EarlierOutput
+from batchmap.worker.item import for_handler
 
 if TYPE_CHECKING:
     from batchmap.worker.stream_server import Server
@@ -26,20 +27,12 @@ _BUFFER = 64 << 10
 class Streams:
     """All that reads one item, until `close()`. Nothing is fetched or served until it is asked for."""
 
-    def __init__(
-        self,
-        item: Item,
-        storages: Callable[[str], Storage],
-        recent: Recent,
-        explain: Callable[[Exception], BaseException],
-    ) -> None:
-        """`explain` turns an error of storage into the one that a handler is to see."""
+    def __init__(self, item: Item, storages: Callable[[str], Storage], recent: Recent) -> None:
         self._item = item
         self._key = item.output or item.key
         self._output: EarlierOutput | None = None
         self._storages = storages
         self._recent = recent
-        self._explain = explain
         self._lock = threading.RLock()
         self._content: ReadAhead | None = None
         self._server: Server | None = None
@@ -62,13 +55,9 @@ class Streams:
             return self._server.url
 
     @property
-    def failed(self) -> bool:
-        """Whether a read failed. The reader may have taken that for the end of the file."""
-        return self._failure is not None
-
-    def repeat_failure(self) -> None:
-        if self._failure:
-            raise self._explain(self._failure) from None
+    def failure(self) -> BaseException | None:
+        """Why a read failed, if one did. The reader may have taken that for the end of the file."""
+        return self._failure and for_handler(self._failure)
 
     def close(self) -> None:
         self._closed = True
@@ -107,14 +96,15 @@ class Streams:
         """The first read that fails ends them all."""
         if self._closed:
             raise BatchmapError(f"{self._item.key} can be read only until its handler returns.")
-        self.repeat_failure()
+        if failure := self.failure:
+            raise failure from None
         try:
             yield
         except Exception as cause:
             error = self._output.missing() if self._output and isinstance(cause, VersionGone) else cause
             if not self._closed:  # After closing, nobody waits for this read.
                 self._failure = self._failure or error
-            raise self._explain(error) from None
+            raise for_handler(error) from None
 
 
 # From a position, up to so many bytes, and none only at the end.
@@ -133,8 +123,7 @@ class RawFile(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}

@@ -14,7 +14,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from stat import S_ISDIR
 from typing import TypeVar
 
 from batchmap.errors import BatchmapError
@@ -22,15 +21,15 @@ from batchmap.model import Fate, Item, Verdict
 from batchmap.protocol.receipts import NEWER_FATES, PUBLISHING, STARTED, WAITING, Receipt, verdict_on
 from batchmap.protocol.staging import Manifest
 from batchmap.storage import is_local
-from batchmap.storage.place import OutputStore
+from batchmap.storage.place import Storage
 from batchmap.text import printable
 from batchmap.worker.addresses import Output
 from batchmap.worker.crew import Crew, Terminated
 from batchmap.worker.downloads import Downloads, bytes_in
 from batchmap.worker.handlers import EXITED, answers_in, came_from_sigterm, failure_in, verdict_in
-from batchmap.worker.item import Blocked, Gone, WorkItem
+from batchmap.worker.item import Blocked, Gone, WorkItem, for_handler
 from batchmap.worker.journal import GroupJournal, SingleJournal
-from batchmap.worker.outputs import Publication
+from batchmap.worker.outputs import Publication, size_of
 from batchmap.worker.streams import Streams
 
 _FAILURES = (Fate.FAILED, Fate.REJECTED, Fate.BLOCKED, Fate.SUSPECT)
@@ -49,22 +48,18 @@ Each = TypeVar("Each")
 class _Fetch:
     """Remembers whether the handler's last request for its file, or its companions, was met."""
 
-    failed = False
-    _error: Exception | None = None
+    # What the handler was given in its place.
+    failure: BaseException | None = None
 
     def __call__(self, fetch: Callable[..., Fetched | None], *arguments: object) -> Fetched | None:
-        self.failed, self._error = True, None
+        self.failure = Gone()
         try:
-            path = fetch(*arguments)
+            if (fetched := fetch(*arguments)) is not None:
+                self.failure = None
         except Exception as error:
-            self._error = error
+            self.failure = for_handler(error)
             raise
-        self.failed = path is None
-        return path
-
-    def repeat_failure(self) -> None:
-        if self._error:
-            raise self._error
+        return fetched
 
 
 @dataclass(eq=False)
@@ -103,7 +98,7 @@ class Tries:
     batch: bool
     output: Output | None
     largest_upload_behind: int
-    store: Callable[[str], OutputStore]
+    storages: Callable[[str], Storage]
     downloads: Downloads
     streams: Callable[[Item], Streams]
     crew: Crew
@@ -137,21 +132,18 @@ class Tries:
         self._write(job)
         tries[0].began = time.monotonic()
         with ExitStack() as scratches:
-            self._call(job, tries, scratches)
+            calls = [tries]
+            while calls:
+                if ready := [each for each in calls.pop(0) if self._prepare(job, each, scratches)]:
+                    calls[:0] = self._handle(job, ready, scratches)
+                if calls:
+                    self._write(job)
         for position, _ in turns:
             self.downloads.discard(position)
         # Only a full disk leaves some of several without a verdict.
         if len(tries) > 1 and (rest := [(each.position, each.index) for each in tries if not each.verdict]):
             job.unwritten += [Receipt(index, WAITING) for _, index in rest]
             self.crowded.extend(_halves(rest))
-
-    def _call(self, job: _Job, tries: list[_Try], scratches: ExitStack) -> None:
-        calls = [tries]
-        while calls:
-            if ready := [each for each in calls.pop(0) if self._prepare(job, each, scratches)]:
-                calls[:0] = self._handle(job, ready, scratches)
-            if calls:
-                self._write(job)
 
     def _write(self, job: _Job) -> None:
         receipts, job.unwritten = job.unwritten, []
@@ -193,7 +185,9 @@ class Tries:
 
         def prepare() -> None:
             item = self.manifest.items[each.index]
-            each.publication = Publication(output, self.store(output.root), self.manifest, item, each.work)
+            each.publication = Publication(
+                output, self.storages(output.root).outputs(output.root), self.manifest, item, each.work
+            )
             each.out = each.work._out = each.publication.prepare(scratches.enter_context(_scratch()))
 
         if failure := self._attempt(prepare)[1]:
@@ -213,27 +207,25 @@ class Tries:
         if failure and is_blamed and shutil.disk_usage(tempfile.gettempdir()).free < _FULL:
             failure = failure._replace(fate=_NO_ROOM)
         # If its stream broke off, that is the cause to report, and not the handler's error.
-        if failure and len(tries) == 1 and failure.fate not in NEWER_FATES and not streams[0].failed:
+        if failure and len(tries) == 1 and failure.fate not in NEWER_FATES and not streams[0].failure:
             self._end(job, tries[0], failure)
             return []
         if failure and failure.fate is _NO_ROOM and len(tries) > 1:
             return []
         # A file that could not be read is neither done nor judged, even if the handler caught the error.
         for each, stream in zip(tries, streams, strict=True):
-            if stream.failed:
-                self._end(job, each, self._failure_of(stream.repeat_failure))
-            elif each.fetch.failed:
-                unread = self._why_unread(each)
-                if unread.fate is not _NO_ROOM or len(tries) == 1:
+            if error := stream.failure or each.fetch.failure:
+                unread = self._verdict_after(error)
+                if stream.failure or unread.fate is not _NO_ROOM or len(tries) == 1:
                     self._end(job, each, unread)
-        rest = [each for each in tries if not (each.verdict or each.fetch.failed)]
+        rest = [each for each in tries if not (each.verdict or each.fetch.failure)]
         if failure is None:
             is_in_order = len(works) == 1 or list(map(id, given)) == list(map(id, works))
             answers = (
                 answers_in(value, works, is_in_order, self._answer) if self.batch else [self._answer(value)]
             )
             for each, answer in zip(tries, answers, strict=True):
-                if not (each.verdict or each.fetch.failed):
+                if not (each.verdict or each.fetch.failure):
                     self._finish(job, each, answer, scratches)
         elif len(rest) < len(tries) and failure.fate is not Fate.LATER:
             return [rest]
@@ -250,28 +242,19 @@ class Tries:
 
     def _answer(self, value: object) -> Verdict:
         if (failure := failure_in(value)) is not None:
-            return self._failure_of(partial(_raise, failure))
+            return self._verdict_after(failure)
         return verdict_on(None if value is EXITED else value)
 
-    def _why_unread(self, each: _Try) -> Verdict:
-        again = WorkItem(self.manifest.items[each.index], self.manifest.pipeline, each.fetch.repeat_failure)
-        return self._failure_of(lambda: again.path)
-
-    def _failure_of(self, action: Callable[[], object]) -> Verdict:
-        failure = self._attempt(action)[1]
-        assert failure is not None
-        return failure
-
     def _finish(self, job: _Job, each: _Try, done: Verdict, scratches: ExitStack) -> None:
-        if each.publication is None or done.fate is not Fate.DONE:
+        if (publication := each.publication) is None or done.fate is not Fate.DONE:
             return self._end(job, each, done)
         if job.upload and job.upload.is_alive():  # A crash during that wait is not this item's fault.
             job.unwritten.append(Receipt(each.index, PUBLISHING))
             self._write(job)
         self._wait_for_upload(job)
-        smallest = _WORTH_A_THREAD if is_local(each.publication.address) else 0
+        smallest = _WORTH_A_THREAD if is_local(publication.address) else 0
         if not _can_wait(each.work.out, smallest, self.largest_upload_behind):
-            self._publish(job, each, done)
+            self._publish(job, each, publication, done)
             # A single item's receipt goes with the next start. Of several, none may wait for the rest.
             return self._write(job) if self.batch else None
         job.unwritten.append(Receipt(each.index, PUBLISHING))
@@ -279,7 +262,7 @@ class Tries:
 
         def upload() -> None:
             with kept:
-                self._publish(own := _Job(), each, done)
+                self._publish(own := _Job(), each, publication, done)
                 self._write(own)
 
         job.upload = self.crew.start(upload)
@@ -288,16 +271,9 @@ class Tries:
         if job.upload:
             self.crew.wait_for(job.upload)
 
-    def _publish(self, job: _Job, each: _Try, done: Verdict) -> None:
-        publication = each.publication
-        assert publication is not None
-
-        def publish() -> bool:
-            publication.publish(each.work.out)
-            return not _size_of(each.work.out)
-
-        is_empty, failure = self._attempt(publish)
-        self._end(job, each, failure or done._replace(output=publication.shown, empty=bool(is_empty)))
+    def _publish(self, job: _Job, each: _Try, publication: Publication, done: Verdict) -> None:
+        size, failure = self._attempt(partial(publication.publish, each.work.out))
+        self._end(job, each, failure or done._replace(output=publication.shown, empty=not size))
 
     def _end(self, job: _Job, each: _Try, verdict: Verdict) -> None:
         if verdict.fate is _NO_ROOM and not each.is_alone:
@@ -320,7 +296,7 @@ class Tries:
         It fails if its download is larger than the disk or, for other work, if it had over half of the disk.
         """
         disk = shutil.disk_usage(tempfile.gettempdir())
-        if each.fetch.failed:
+        if each.fetch.failure:
             is_too_large = each.work.size > disk.total
         else:
             own = self.downloads.bytes_of(each.position) + (bytes_in(each.out) if each.out else 0)
@@ -334,24 +310,25 @@ class Tries:
         try:
             with self.crew.guard():
                 return action(), None
-        except Gone:
-            return None, Verdict(Fate.GONE)
-        except Blocked as error:
-            return None, Verdict(Fate.BLOCKED, str(error))
-        except BatchmapError as error:
-            return None, Verdict(_fate_after(error), str(error))
         except SystemExit as stop:
             if came_from_sigterm(stop):
                 raise Terminated from None
             if stop.code in (None, 0):
                 return EXITED, None
             return None, Verdict(Fate.FAILED, f"The handler exited with {stop.code}")
-        except Exception as error:
-            if verdict := verdict_in(error):
-                is_crowded = verdict.fate is Fate.REJECTED and _fate_after(error) is _NO_ROOM
-                return None, verdict._replace(fate=_NO_ROOM) if is_crowded else verdict
-            self.say(self.mask(traceback.format_exc().rstrip()))
-            return None, Verdict(_fate_after(error), f"{type(error).__name__}: {error}")
+        except (Exception, Gone) as error:
+            return None, self._verdict_after(error)
+
+    def _verdict_after(self, error: BaseException) -> Verdict:
+        if isinstance(error, Gone):
+            return Verdict(Fate.GONE)
+        if isinstance(error, BatchmapError):
+            return Verdict(Fate.BLOCKED if isinstance(error, Blocked) else _fate_after(error), str(error))
+        if verdict := verdict_in(error):
+            is_crowded = verdict.fate is Fate.REJECTED and _fate_after(error) is _NO_ROOM
+            return verdict._replace(fate=_NO_ROOM) if is_crowded else verdict
+        self.say(self.mask("".join(traceback.format_exception(error)).rstrip()))
+        return Verdict(_fate_after(error), f"{type(error).__name__}: {error}")
 
 
 def _fate_after(error: BaseException | None) -> Fate:
@@ -366,14 +343,10 @@ def _halves(whole: list[Each]) -> list[list[Each]]:
     return [half for half in (whole[: len(whole) // 2], whole[len(whole) // 2 :]) if half]
 
 
-def _size_of(out: Path) -> int:
-    return bytes_in(out) if S_ISDIR((stat := out.stat()).st_mode) else stat.st_size
-
-
 def _can_wait(out: Path, smallest: int, room: int) -> bool:
     """Whether an output may be uploaded during the next item. Not a link, whose target may be deleted by then."""
     try:
-        return smallest <= _size_of(out) < room and not any(map(Path.is_symlink, (out, *out.rglob("*"))))
+        return smallest <= size_of(out) < room and not any(map(Path.is_symlink, (out, *out.rglob("*"))))
     except OSError:
         return False
 
@@ -392,7 +365,3 @@ def _scratch() -> Iterator[str]:
         except OSError:
             with suppress(OSError), tempfile.TemporaryDirectory(prefix="batchmap-") as thorough:
                 Path(folder).replace(thorough)
-
-
-def _raise(error: Exception) -> None:
-    raise error

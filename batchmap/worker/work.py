@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from batchmap.chunks import chunks
@@ -21,11 +21,10 @@ from batchmap.worker.addresses import Output
 from batchmap.worker.crew import Crew, Jobs, job_count
 from batchmap.worker.downloads import Downloads, default_budget
 from batchmap.worker.handlers import BatchHandler, Caller, Handler
-from batchmap.worker.item import for_handler
 from batchmap.worker.journal import GroupJournal, SingleJournal
 from batchmap.worker.outputs import refusal_of_all
 from batchmap.worker.streams import Streams
-from batchmap.worker.tries import Tries, Turn
+from batchmap.worker.tries import Tries
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +81,7 @@ def work_through(
         return services.get(service) or services.setdefault(service, storages(uri))
 
     template = None if output is None else Output(output)
-    store = cache(lambda root: storage(root).outputs(root))
-    streams = partial(Streams, storages=storage, recent=Recent(), explain=for_handler)
+    streams = partial(Streams, storages=storage, recent=Recent())
     indexes, receipts = _unfinished(staging, manifest, task_index)
     is_whole = len(indexes) == len(manifest.items) and not manifest.task_per_file
     if template and is_whole and (problem := refusal_of_all(template, manifest)):
@@ -118,7 +116,7 @@ def work_through(
             batch=bool(batch),
             output=template,
             largest_upload_behind=budget // jobs if in_groups and not batch else 0,
-            store=store,
+            storages=storage,
             downloads=downloads,
             streams=streams,
             crew=crew,
@@ -128,10 +126,11 @@ def work_through(
         turns = list(enumerate(indexes))
         # What was in progress at a crash runs apart, a call at a time, so that another crash narrows it down.
         innocent = len(indexes) - len(receipts.in_progress) - len(receipts.side_by_side)
-        calls = _Shared(chunks(turns[:innocent], size))
+        # Each thread, and then this one, takes calls until it gets a None.
+        calls = deque([*chunks(turns[:innocent], size), *[None] * (jobs + 1)])
         if jobs > 1:
-            crew.wait_for(*[crew.start(partial(tries.work, calls)) for _ in range(jobs)])
-        tries.work([*calls, *chunks(turns[innocent:], size)])
+            crew.wait_for(*[crew.start(partial(tries.work, iter(calls.popleft, None))) for _ in range(jobs)])
+        tries.work([*iter(calls.popleft, None), *chunks(turns[innocent:], size)])
         tries.work_on_the_crowded()
     return len(tries.failures)
 
@@ -150,14 +149,3 @@ def _unfinished(staging: Staging, manifest: Manifest, task: int) -> tuple[list[i
     )
     unfinished = [index for index in mine if index in failed or index not in receipts.results]
     return sorted(unfinished, key=lambda index: ranks.get(index, 0)), receipts
-
-
-class _Shared(Iterator[Sequence[Turn]]):
-    """A queue from which several threads take the items for one call at a time."""
-
-    def __init__(self, calls: Iterable[Sequence[Turn]]) -> None:
-        self._calls, self._lock = iter(calls), threading.Lock()
-
-    def __next__(self) -> Sequence[Turn]:
-        with self._lock:
-            return next(self._calls)

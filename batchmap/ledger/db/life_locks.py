@@ -35,20 +35,15 @@ _held: WeakSet[TransactionLock] = WeakSet()
 class FileLock:
     """A lock file beside a SQLite ledger."""
 
-    _file: BinaryIO | None = None
-
     def __init__(self, ledger: Path, token: str) -> None:
         self._path = Path(f"{ledger.resolve()}-{token}.lock")
 
     def hold(self) -> None:
-        if self._file is None:
-            self._file = self._open()
-            fcntl.flock(self._file, fcntl.LOCK_SH)
+        self._file = self._open()
+        fcntl.flock(self._file, fcntl.LOCK_SH)
 
     def release(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+        self._file.close()
 
     def is_held(self) -> bool:
         if not self._path.exists():

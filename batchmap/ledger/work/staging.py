@@ -101,13 +101,12 @@ class LedgerStaging:
         return age
 
     def hold_lock(self, token: str) -> None:
-        with self._one_connection:
-            self._database._persistently(self._locks.setdefault(token, self._new_lock(token)).hold)
+        self._database._persistently((lock := self._new_lock(token)).hold)
+        self._locks[token] = lock
 
     def release_lock(self, token: str) -> None:
         with self._one_connection:
-            if lock := self._locks.pop(token, None):
-                lock.release()
+            self._locks.pop(token).release()
 
     def is_locked(self, token: str) -> bool:
         return self._database._persistently(self._new_lock(token).is_held)
