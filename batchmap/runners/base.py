@@ -20,7 +20,6 @@ from batchmap.host import Host
 from batchmap.model import Ending, Handle
 from batchmap.protocol.variables import SECRET_VARIABLE
 from batchmap.runners.invocation import Invocation, Launch
-from batchmap.runners.ledger_storage import LedgerStorage as LedgerStorage
 from batchmap.storage import Service, parse, refuse_mistyped_scheme, storage_for
 from batchmap.text.braces import has_template
 from batchmap.text.times import Duration, parse_duration
@@ -29,6 +28,7 @@ from batchmap.text.times import Duration, parse_duration
 if TYPE_CHECKING:
     from batchmap.protocol.staging import Staging
     from batchmap.records.checks import Check
+    from batchmap.runners.ledger_storage import LedgerStorage
     from batchmap.storage.place import StagingStorage, Storage
 
 _SECONDS_FOR_EACH_POSITION = 0.4

@@ -60,7 +60,7 @@ def test_a_bad_release_is_refused_at_once(on_local, release, problem):
 
 
 def left_running(harness):
-    """For the image of the only execution, which the ledger must know."""
+    """For the image of the first execution, which the ledger must know."""
     tag = harness.service.executions[0].template.image
     selection = Selection(release=hashlib.sha256(tag.encode()).hexdigest())
     with Ledger(harness.ledger_url) as ledger:
@@ -90,4 +90,12 @@ def test_a_later_run_records_it_for_a_task_that_is_deferred(on_cloud_run):
     on_cloud_run.start(pipeline := on_cloud_run.pipeline())
     wait_until(on_cloud_run.handled)
     pipeline.discover()
+    assert left_running(on_cloud_run) == 1
+
+
+def test_a_job_whose_image_is_not_known_yet_may_be_of_any_release(on_cloud_run):
+    on_cloud_run.add("earlier")
+    assert on_cloud_run.pipeline().run().ok
+    on_cloud_run.add("slow", "hang")
+    on_cloud_run.start(on_cloud_run.pipeline())
     assert left_running(on_cloud_run) == 1

@@ -63,7 +63,9 @@ def test_parsing_looks_nothing_up_and_loads_no_client(tmp_path):
     assert result.returncode == 0, result.stderr
     loaded = result.stdout.split()
     assert "batchmap.tasks" in loaded
-    assert [name for name in loaded if name.startswith(("google.cloud.", "alembic", "batchmap.ledger"))] == []
+    only_for_runs = ("ledger", "core", "worker", "records", "report", "protocol.staging", "tasks.emr")
+    costly = ("google.cloud.", "alembic", *(f"batchmap.{name}" for name in only_for_runs))
+    assert [name for name in loaded if name.startswith(costly)] == []
 
 
 CREDENTIALS = """
