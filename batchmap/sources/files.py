@@ -207,7 +207,10 @@ class Files:
         from batchmap.sources.listing import nearby
 
         pattern = self._rendered(host)
-        return explain_no_match(pattern, nearby(self.storage(host, pattern.root), pattern))
+        hint = explain_no_match(pattern, nearby(self.storage(host, pattern.root), pattern))
+        # A template below the folder, such as a date in the name, is meant to leave out its other files.
+        is_picky = TEMPLATE.search(self.pattern) and not self.pattern.endswith(f"/{pattern.glob}")
+        return str(hint) if hint and is_picky else hint
 
     def _refuse_what_the_service_lacks(self, pattern: str) -> None:
         if TEMPLATE.match(pattern):  # It comes here again once rendered.
@@ -268,12 +271,9 @@ def explain_no_match(pattern: Pattern, nearby: Iterator[str]) -> str | None:
     shown = ", ".join(keys[:_NAMES_SHOWN]) + (", …" if len(keys) > _NAMES_SHOWN else "")
     glob = pattern.glob.removesuffix("{,/**}")
     hint = f"Nothing matched {pattern.root}{glob}, but there are files: {shown}. {_advise(pattern, keys)}"
-    # A template in the name, such as a date, is meant to leave out the folder's other files. So is exclude=.
-    own = pattern.prefix if pattern.fixed_root == pattern.root else pattern.folder
-    strays = (
-        key for key in keys if key.startswith(own) and not pattern.includes(key.removeprefix(pattern.root))
-    )
-    return Mismatch(printable(hint)) if any(strays) else printable(hint)
+    # Files that exclude= leaves out are no sign of a mistake.
+    own = (key.removeprefix(pattern.root) for key in keys if key.startswith(pattern.folder))
+    return Mismatch(printable(hint)) if not all(map(pattern.includes, own)) else printable(hint)
 
 
 def _advise(pattern: Pattern, keys: list[str]) -> str:

@@ -9,6 +9,7 @@ from batchmap.ledger.db.schema import pipelines
 from tests.scenarios.interfaces import command
 from tests.scenarios.jobs import status
 from tests.support.ageing import age
+from tests.support.days import OnDay
 from tests.web.pages import Pages
 
 DAGS = """
@@ -100,3 +101,20 @@ def test_runs_that_pile_up_are_a_finding_until_the_named_command_is_run(world):
     assert codes(world) == ["unpruned"]
     command(world, *finding.fix.split()[1:], "--yes")
     assert codes(world) == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name", "found"),
+    [
+        ("{{ ds }}-*.csv", "01-a.csv", []),
+        ("*-{{ ds }}.csv", "a-01.csv", []),
+        ("*/{{ ds }}/*.csv", "eu/01/a.csv", []),
+        ("{{ ds }}/*.csv", "01/a.csv", []),
+        ("{{ ds }}/*.csv", "02/a.CSV", ["no-match"]),
+    ],
+)
+def test_the_files_of_other_days_are_no_finding(world, pattern, name, found):
+    world.add(name=name)
+    host = OnDay(2)
+    world.pipeline(source=Files(f"{world.folder}/{pattern}")).steps(host).discover(host.run)
+    assert codes(world) == found
