@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from itertools import islice
+from itertools import accumulate, islice
 
 from batchmap.text.error_kinds import FRAME, digest, parsed
 
@@ -17,8 +17,8 @@ from batchmap.text.error_kinds import FRAME, digest, parsed
 _MOST_CAUSES, _MOST_QUOTED_CAUSES = 20, 4
 # How many different words, or details, must stand in one place before they are taken for values.
 _FEWEST_WORDS, _FEWEST_DETAILS = 5, 3
-# Words are compared among this many frames, which bounds the time. The rarest of the rest stay apart.
-_MOST_FRAMES = 300
+# Words are compared among the commonest frames only, which bounds the time. The rest stay apart.
+_MOST_FRAMES, _MOST_CHARACTERS = 3000, 300_000
 
 
 def joined(
@@ -33,8 +33,14 @@ def joined(
         frames[signature[FRAME]][signature] = number
     templates: dict[str, list[str]] = defaultdict(list)
     most_causes = {}
-    for signature, example in examples([min(its) for its in islice(frames.values(), _MOST_FRAMES)]).items():
-        frame, _, lines = parsed(*example)
+    found = examples([min(its) for its in islice(frames.values(), _MOST_FRAMES)])
+    in_order = [signature for signature in files if signature in found]
+    for signature, read in zip(
+        in_order, accumulate(len(found[each][0] or "") for each in in_order), strict=True
+    ):
+        if read > _MOST_CHARACTERS:
+            break
+        frame, _, lines = parsed(*found[signature])
         if all(re.fullmatch(r"\W.*\W", each) for x in lines if x.frame for each in x.details.split()):
             most_causes[signature[FRAME]] = _MOST_QUOTED_CAUSES
         # In a line of one or two words, such as an error's class and its message, each is part of the cause.
@@ -54,12 +60,13 @@ def joined(
 
 def _values_among(files: Mapping[str, int], template: str, fewest: int, most_causes: int) -> dict[str, str]:
     """Those variants of a template that differ only by a value, each with the id that they share."""
+    if len(files) < fewest:
+        return {}
     total = sum(files.values())
     is_each_a_cause = len(files) <= min(total / 2, most_causes)
     values = {
         each for each, n in files.items() if not is_each_a_cause and n < max(3, 2 * total / most_causes)
     }
-    if len(values) < fewest:
-        return {}
     # The id also names what was kept out, so it never comes to mean files that were once shown apart from it.
-    return dict.fromkeys(values, f"g{digest([template, *files.keys() - values])[:13]}")
+    id_ = f"g{digest([template, *files.keys() - values])[:13]}"
+    return dict.fromkeys(values, id_) if len(values) >= fewest else {}

@@ -34,6 +34,7 @@ _NOISE = [
         r"\x1b\[[0-9;?]*[A-Za-z]|\r(?=\n)",  # Colours.
         r"(?<=[\n\r])(?=[^\n\r]*\d)[^\n\r]*\r",  # Progress that was written over.
         r"\[[^][\n]* @ (?:0x)?[0-9a-f]+\] ?",  # The part that speaks, as in "[mp3 @ 0x55d0]".
+        r"^(?:Press \[q\] to stop|(?:frame|size)= *\d).*",  # What ffmpeg says while all is well.
         # A banner, or a line whose start was cut off, and its indented lines.
         r"(?:\A…(?=.*\n(?s:.{200}))|^.*(?:©|\([cC]\) \d{4})).*\n(?:(?:[ \t].*\n)+(?=\S))?",
         # Echoed input: above a caret, beside its line's number, or below its place.
@@ -95,7 +96,7 @@ def gists_of(errors: Sequence[tuple[str | None, str]]) -> list[str]:
         # Errors with one frame differ in their details.
         own = [x for x in lines if twins[frame, x[1:]] < twins[frame, None]]
         outer = [x for x in rarest if not x.text[0].isspace()]
-        chosen = {*list(dict.fromkeys([*outer[:1], *outer[-3:], *rarest[:3]]))[:4], *own[:1]}
+        chosen = {*list(dict.fromkeys([*outer[:2], *outer[-2:], *rarest[:3]]))[:4], *own[:1]}
         said = dict.fromkeys(" ".join(x.text.split()) for x in lines if x in chosen)
         half = _LONGEST_GIST // 2 // max(len(said), 1)
         words = " … ".join(x if len(x) <= 2 * half else f"{x[:half]}…{x[-half:]}" for x in said)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from datetime import datetime
 from functools import partial
 
 from sqlalchemy import Text, func, literal, select
@@ -26,7 +27,7 @@ def failures(conn: Connection, name: str, *, limit: int | None = 50) -> list[Fai
     pipeline = known_pipeline(conn, name)
     groups = _groups(conn, pipeline, limit and max(limit, _MOST_JOINED))
     files = Counter({id_: sum(row.files for row in rows) for id_, rows in groups.items()})
-    latest = {id_: max(groups[id_], key=lambda row: row.last_at) for id_, _ in files.most_common(limit)}
+    latest = {id_: max(groups[id_], key=_last_at) for id_, _ in files.most_common(limit)}
     examples = _examples(conn, pipeline, [row.signature for row in latest.values()])
     # A group's files may have left it since they were counted.
     shown = {id_: examples[row.signature] for id_, row in latest.items() if row.signature in examples}
@@ -43,7 +44,7 @@ def failures(conn: Connection, name: str, *, limit: int | None = 50) -> list[Fai
             gist=gists[id_] + ("" if alike[gists[id_]] == alike[readings[id_]] == 1 else f" ({id_})"),
             error=error or "",
             example_key=key,
-            last_at=latest[id_].last_at,
+            last_at=_last_at(latest[id_]),
         )
         for id_, (error, key) in shown.items()
     ]
@@ -63,15 +64,25 @@ def group_with(conn: Connection, pipeline: Row, signature: str) -> str:
 
 def _groups(conn: Connection, pipeline: Row, limit: int | None = _MOST_JOINED) -> dict[str, list[Row]]:
     signature, files = items.c.failure_group.label("signature"), func.count().label("files")
-    failed = func.count().filter(items.c.state == inline(State.FAILED)).label("failed")
-    query = select(signature, files, failed, func.max(items.c.updated_at).label("last_at"))
-    query = query.where(items.c.pipeline_id == pipeline.id, signature.is_not(None)).group_by(signature)
-    rows = conn.execute(query.order_by(files.desc(), signature).limit(limit)).all()
+    counted = select(signature, files).where(items.c.pipeline_id == pipeline.id, signature.is_not(None))
+    top = counted.group_by(signature).order_by(files.desc(), signature).limit(limit).subquery()
+    # Worked out apart from the count, which they would make twice as slow where every error is different.
+    own = (items.c.pipeline_id == pipeline.id, items.c.failure_group == top.c.signature)
+    failed = select(func.count()).where(*own, items.c.state == inline(State.FAILED)).label("failed")
+    # The index has each signature's items by state, and then by time.
+    last = select(func.max(items.c.updated_at)).where(*own)
+    query = select(top, failed, *(last.filter_by(state=state).scalar_subquery() for state in State))
+    rows = conn.execute(query.order_by(top.c.files.desc(), top.c.signature)).all()
     ids = joined({row[0]: row[1] for row in rows[:_MOST_JOINED]}, partial(_examples, conn, pipeline))
-    groups = defaultdict(list)
+    groups: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         groups[ids.get(row[0], row[0])].append(row)
     return groups
+
+
+def _last_at(row: Row) -> datetime:
+    times: list[datetime] = [each for each in row[-len(State) :] if each]
+    return max(times)
 
 
 def _examples(conn: Connection, pipeline: Row, signatures: list[str]) -> dict[str, tuple[str | None, str]]:
@@ -80,4 +91,4 @@ def _examples(conn: Connection, pipeline: Row, signatures: list[str]) -> dict[st
     latest = latest.order_by(items.c.state.desc(), items.c.updated_at.desc()).limit(1)
     asked = literal(packed(conn, signatures), Text)
     query = for_each(conn, asked, Text, items, lambda each: latest.where(items.c.failure_group == each))
-    return {signature: (error, key) for signature, error, key in conn.execute(query)}
+    return {row.failure_group: (row.error, row.key) for row in conn.execute(query)}

@@ -8,9 +8,11 @@ from batchmap.ledger.work import claims, launches, settling
 from batchmap.model import Fate, Outcome, Run, Verdict
 from batchmap.records.status import worst_first
 from batchmap.selection import Selection
+from batchmap.text.error_kinds import group_of
 from tests.support.ageing import age_runs
 from tests.support.books import Books, listed, numbered
 from tests.support.dumps import load_dump
+from tests.support.round_trips import counted
 
 
 def fail(books, reasons, **options):
@@ -51,10 +53,25 @@ def test_a_file_leaves_its_group_however_it_leaves_its_failure(books):
     ]
 
 
-def test_the_failures_of_a_released_ledger_are_grouped(ledger_url, ledger):
-    load_dump("0001", ledger_url)
+def test_a_joined_group_selects_its_files_in_round_trips_that_do_not_grow(books):
+    trips = []
+    for start, size in ((0, 10), (10, 100)):
+        books.see(numbered(start + size))
+        names = (str(number).translate(str.maketrans("0123456789", "abcdefghij")) for number in range(size))
+        fail(books, [f"no customer {size * 'x'}{name}" for name in names], max_attempts=1)
+        with counted() as seen:
+            (group,) = books.ledger.failures("clips")
+        trips.append(seen.trips)
+        assert group.files == len(keys(books, group=group.id)) == start + size
+    assert trips[0] == trips[1]
+
+
+@pytest.mark.parametrize("version", ["0001", "0002"])
+def test_the_failures_of_a_released_ledger_are_grouped(ledger_url, ledger, version):
+    load_dump(version, ledger_url)
     (group,) = ledger.failures("clips")
     assert (group.error, keys(Books(ledger), group=group.id)) == ("boom", ["3"])
+    assert group.id == group_of("boom")
 
 
 def test_text_that_is_no_id_is_refused():
