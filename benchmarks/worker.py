@@ -49,11 +49,11 @@ print(json.dumps([first[0][1], last[-1][1], memory()[0]]))
 
 
 def one_at_a_time() -> Iterator[str]:
-    yield from _beside_the_loop(files=200, latency=0.05, jobs=1)
+    yield from _beside_the_loop(files=200, latency=0.05, jobs=1, rounds=1)
 
 
 def side_by_side() -> Iterator[str]:
-    yield from _beside_the_loop(files=1_500, latency=0.1, jobs=16)
+    yield from _beside_the_loop(files=1_500, latency=0.1, jobs=16, rounds=5)
 
 
 def _loopback() -> dict[str, str]:
@@ -61,7 +61,7 @@ def _loopback() -> dict[str, str]:
     return {"STORAGE_EMULATOR_HOST": os.environ["STORAGE_EMULATOR_HOST"], "NO_GCE_CHECK": "true"}
 
 
-def _beside_the_loop(files: int, latency: float, jobs: int) -> Iterator[str]:
+def _beside_the_loop(files: int, latency: float, jobs: int, rounds: int) -> Iterator[str]:
     """batchmap's time has discovery, the container's start, polling, settling and clean-up."""
     peer = "the hand-written loop" + (f" on {jobs} threads" if jobs > 1 else "")
     requests: list[int] = []
@@ -85,7 +85,7 @@ def _beside_the_loop(files: int, latency: float, jobs: int) -> Iterator[str]:
 
         def with_batchmap() -> int:
             before = gcs.requests()
-            done = run("timed", PATTERN)
+            done = run(f"round{len(requests)}", PATTERN)
             requests.append(gcs.requests() - before)
             return done
 
@@ -94,7 +94,7 @@ def _beside_the_loop(files: int, latency: float, jobs: int) -> Iterator[str]:
         blobs, markers = list(client.list_blobs(BUCKET)), client.bucket("work")
 
         def one_file(blob: Blob) -> bool:
-            marker = markers.blob(f"done/{blob.name}")
+            marker = markers.blob(f"done/{len(requests)}/{blob.name}")
             if is_new := not marker.exists():
                 marker.upload_from_string(str(zlib.crc32(blob.download_as_bytes())))
             return is_new
@@ -107,7 +107,7 @@ def _beside_the_loop(files: int, latency: float, jobs: int) -> Iterator[str]:
         assert run("warm-up", f"gs://{BUCKET}/{blobs[0].name}") == 1
         gcs.set_latency(latency)
         rivals = {"batchmap": Rival(with_batchmap, files), peer: Rival(by_hand, files)}
-        times = race(rivals, rounds=1, warm=False)
+        times = race(rivals, rounds, warm=False)
     work = f"{files:,} files of 10 KB, {latency * 1000:g} ms a request, jobs={jobs}"
     yield faster(work, times, peer, 2)
     each = max(requests) / files
