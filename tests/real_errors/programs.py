@@ -411,6 +411,77 @@ PROGRAMS = {
             "not UTF-8": lambda n, w: w.encode() + bytes([0xF8 + n]),
         },
     ),
+    "zstd": Program(
+        ".zst",
+        ["zstd", "-t", "{path}"],
+        "zstd --version",
+        {
+            "not zstd": prose,
+            "cut short": lambda n, w: made_by("zstd", noise(n))[: 500 + n],
+            "bad sum": lambda n, w: flipped(made_by("zstd", noise(n)), 300 + n),
+        },
+    ),
+    "7z": Program(
+        ".zip",
+        ["7z", "t", "{path}"],
+        "7z | grep -m1 Version",
+        {
+            "not an archive": prose,
+            "bad sum": lambda n, w: flipped(zipped(n, w), 200),
+            "cut short": lambda n, w: zipped(n, w)[: 300 + n],
+        },
+    ),
+    "flac": Program(
+        ".wav",
+        ["flac", "-o", "{out}", "{path}"],
+        "flac --version",
+        {
+            "not a wav": prose,
+            "unknown encoding": lambda n, w: wav(n, code=0x7000 + n),
+            "no channels": lambda n, w: wav(n, channels=0),
+        },
+    ),
+    "nasm": Program(
+        ".asm",
+        ["nasm", "-o", "{out}", "{path}"],
+        "nasm -v",
+        {
+            "unknown symbol": lambda n, w: lines(n, "nop", f"jmp {w}"),
+            "twice": lambda n, w: lines(n, "nop", f"{w}: nop\n{w}: nop"),
+            "bad operands": lambda n, w: lines(n, "nop", f"mov {n}, ax"),
+            "no include": lambda n, w: lines(n, "nop", f'%include "{w}.inc"'),
+        },
+    ),
+    "gawk, French": Program(
+        ".awk",
+        ["gawk", "-f", "{path}"],
+        "gawk --version",
+        {
+            "unknown function": lambda n, w: lines(n, "# N", f"BEGIN {{ {w}() }}"),
+            "zero": lambda n, w: lines(n, "# N", f"BEGIN {{ print {n} / {w} }}"),
+            "open quote": lambda n, w: lines(n, "# N", f'BEGIN {{ print "{w} }}'),
+            "not an array": lambda n, w: lines(n, "# N", f"BEGIN {{ {w} = 1; {w}[1] = 2 }}"),
+        },
+        "fr_FR.UTF-8",
+    ),
+    "bash, German": Program(
+        ".sh",
+        ["bash", "-eu", "{path}"],
+        "bash --version",
+        {
+            "unknown command": lambda n, w: lines(n, "# N", f"x{w} {n}"),
+            "unknown variable": lambda n, w: lines(n, "# N", f"echo ${w}"),
+            "zero": lambda n, w: lines(n, "# N", f"let {w}={n}/0"),
+            "open quote": lambda n, w: lines(n, "# N", f'echo "{w}'),
+        },
+        "de_DE.UTF-8",
+    ),
+    "qpdf": Program(
+        ".pdf",
+        ["qpdf", "{path}", "{out}"],
+        "qpdf --version",
+        {"not a pdf": prose, "no trailer": pdf, "no root": lambda n, w: pdf(n, w, "trailer<</Size 3>>\n")},
+    ),
 }
 
 JAVA = """

@@ -76,7 +76,7 @@ def _groups(conn: Connection, pipeline: Row, limit: int | None = _MOST_JOINED) -
     ids = joined({row[0]: row[1] for row in rows[:_MOST_JOINED]}, partial(_examples, conn, pipeline))
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        groups[ids.get(row[0], row[0])].append(row)
+        groups[ids.get(row[0]) or row[0]].append(row)
     return groups
 
 
