@@ -15,7 +15,7 @@ from batchmap.errors import BatchmapError, NotThere, Unavailable
 from batchmap.host import Host
 from batchmap.ledger import Ledger
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.work import listings, periods, recording
+from batchmap.ledger.work import lanes, listings, periods, recording
 from batchmap.ledger.work.listings import (
     Listing,
     Roll,
@@ -60,6 +60,14 @@ class Discoverer:
     host: Host
     # Tells batchmap's own files, which are never work.
     is_own: Callable[[str], object]
+
+    def __post_init__(self) -> None:
+        """Finish sorting the backlog, in short turns at the pipeline's lock. A claim would do it in a single one."""
+        listing = self.listing
+        while listing.has_unsorted and self.ledger.write(
+            lanes.sort_more, listing.pipeline, listing.definition
+        ):
+            pass
 
     def run(self, files: Listable, announced: Discovery | None = None) -> Discovery:
         """List everything. The result includes what this run's messages have already `announced`."""

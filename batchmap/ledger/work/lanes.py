@@ -25,6 +25,7 @@ from batchmap.ledger.db.rows import (
     for_reason,
     in_state,
     load_items,
+    lock_pipeline,
     update_items,
     update_pipeline,
 )
@@ -42,7 +43,7 @@ QUEUE_ORDER = (items.c.retry_at, items.c.share, *AGE)
 CANDIDATE = (items.c.size, items.c.max_batch, items.c.key, *QUEUE_ORDER)
 IS_NEW = items.c.retry_at.is_(None)
 WAITS = (items.c.pipeline_id == bindparam("pipeline"), items.c.state == inline(State.PENDING))
-_ROWS_A_READ = 50_000
+_ROWS_A_READ, _A_TURN = 50_000, 5000
 _LANE = ("route", "scope", "interval_start")
 # What decides an item's lane: its key, size, scope and the start of its interval.
 Placed = tuple[str, int, str, datetime | None]
@@ -89,52 +90,78 @@ def in_lane(pipeline: Row, lane: Row) -> tuple[ColumnElement[bool], ...]:
     return *in_state(pipeline, State.PENDING), items.c.priority == lane.priority, items.c.lane_id == lane.id
 
 
-def sort_into_lanes(conn: Connection, pipeline: Row, definition: Definition) -> Sequence[Row]:
+def sort_into_lanes(
+    conn: Connection, pipeline: Row, definition: Definition, most: int | None = None
+) -> Sequence[Row]:
     """Sort the items whose lane is of another layout, or unknown. Returns the `waiting_lanes` as they then stand."""
     if pipeline.layout != definition.layout:
-        unsort_awaiting(conn, pipeline, definition.source.companions)
-    waiting = waiting_lanes(conn, pipeline)
-    unsorted: list[tuple[ColumnElement[bool], ...]] = []
-    if pipeline.layout != definition.layout:
         update_pipeline(conn, pipeline, layout=definition.layout)
-        unsorted += [for_reason(pipeline, reason) for reason in (Reason.OUTSIDE, Reason.REWRITTEN)]
-    if outdated := {lane.id for lane in waiting if lane.layout != definition.layout}:
-        any_priority = items.c.priority.in_(list(map(int, Priority)))  # So that the index leads to the lanes.
-        unsorted += [
-            (*in_state(pipeline, State.PENDING), any_priority, among(conn, items.c.lane_id, outdated))
-        ]
-    columns = [items.c[name] for name in ("key", "size", "scope", "interval_start", "version", "state")]
-    for where in unsorted:
-        for rows in in_chunks(conn, columns, *where):
-            _sort(conn, pipeline, definition, rows)
-    return waiting_lanes(conn, pipeline) if unsorted else waiting
+        unsort_awaiting(conn, pipeline, definition.source.companions)
+        for reason in (Reason.OUTSIDE, Reason.REWRITTEN):
+            _sort(conn, pipeline, definition, *for_reason(pipeline, reason))
+    waiting = waiting_lanes(conn, pipeline)
+    if not (outdated := {lane.id for lane in waiting if lane.layout != definition.layout}):
+        return waiting
+    # With each priority named, the index leads to the lanes.
+    theirs = (items.c.priority.in_(list(map(int, Priority))), among(conn, items.c.lane_id, outdated))
+    _sort(conn, pipeline, definition, *in_state(pipeline, State.PENDING), *theirs, most=most)
+    return waiting_lanes(conn, pipeline)
+
+
+def sort_some(conn: Connection, pipeline: Row, definition: Definition) -> bool:
+    """Sort few enough that the pipeline's lock is soon free again, and say whether more are left."""
+    return any(
+        lane.layout != definition.layout for lane in sort_into_lanes(conn, pipeline, definition, _A_TURN)
+    )
+
+
+def sort_more(conn: Connection, name: str, definition: Definition) -> bool:
+    """Go on with `sort_some`, unless a run with another definition has taken over."""
+    pipeline = lock_pipeline(conn, name)
+    return pipeline.layout == definition.layout and sort_some(conn, pipeline, definition)
 
 
 def in_chunks(
-    conn: Connection, columns: Sequence[Any], *where: ColumnElement[bool]
+    conn: Connection, columns: Sequence[Any], *where: ColumnElement[bool], most: int | None = None
 ) -> Iterator[Sequence[Row]]:
     """Rows of the id and `columns`, which the caller may change as it goes."""
-    ids = conn.execute(select(items.c.id).where(*where)).scalars().all()
+    ids = conn.scalars(select(items.c.id).where(*where).limit(most)).all()
     for some in chunks(ids, _ROWS_A_READ):
         yield load_items(conn, some, *columns)
 
 
-def _sort(conn: Connection, pipeline: Row, definition: Definition, rows: Sequence[Row]) -> None:
-    placed, aside, back, selects = {}, [], [], definition.source.selects
-    for id_, key, size, scope, start, version, state in rows:  # By position: this may be the whole backlog.
-        is_aside = state == State.SKIPPED
-        if selects(key, version, scope) and not (is_aside and start is None and definition.dates_files):
-            placed[id_] = key, size, scope, start
-            back += [id_] if is_aside else []
-        elif not is_aside:
-            aside.append(id_)
-    found = zip(lanes_of(conn, pipeline, definition, placed.values()), placed.items(), strict=True)
-    # Sorted, since neighbours with the same change are written together.
-    moves = sorted((lane, definition.share_of(its[0]), id_) for lane, (id_, its) in found)
-    update_many(conn, items, {id_: {"lane_id": lane, "share": share} for lane, share, id_ in moves})
-    update_items(conn, pipeline, back, state=State.PENDING, error=None, reason=None)
-    update_items(conn, pipeline, aside, **SET_ASIDE, lane_id=NO_LANE, share=NO_SHARE)
-    review(conn, pipeline, definition.source.companions, [row[0] for row in rows])
+def _sort(
+    conn: Connection,
+    pipeline: Row,
+    definition: Definition,
+    *where: ColumnElement[bool],
+    most: int | None = None,
+) -> None:
+    columns = [items.c[name] for name in ("key", "size", "scope", "interval_start", "version", "state")]
+    for rows in in_chunks(conn, columns, *where, most=most):
+        placed, aside, back, selects = {}, [], [], definition.source.selects
+        for (
+            id_,
+            key,
+            size,
+            scope,
+            start,
+            version,
+            state,
+        ) in rows:  # By position: this may be the whole backlog.
+            is_aside = state == State.SKIPPED
+            if selects(key, version, scope) and not (is_aside and start is None and definition.dates_files):
+                placed[id_] = key, size, scope, start
+                back += [id_] if is_aside else []
+            elif not is_aside:
+                aside.append(id_)
+        found = zip(lanes_of(conn, pipeline, definition, placed.values()), placed.items(), strict=True)
+        # Sorted, since neighbours with the same change are written together.
+        moves = sorted((lane, definition.share_of(its[0]), id_) for lane, (id_, its) in found)
+        update_many(conn, items, {id_: {"lane_id": lane, "share": share} for lane, share, id_ in moves})
+        update_items(conn, pipeline, back, state=State.PENDING, error=None, reason=None)
+        update_items(conn, pipeline, aside, **SET_ASIDE, lane_id=NO_LANE, share=NO_SHARE)
+        review(conn, pipeline, definition.source.companions, [row[0] for row in rows])
 
 
 @built_once

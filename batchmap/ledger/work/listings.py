@@ -40,7 +40,7 @@ from batchmap.ledger.db.rows import (
 )
 from batchmap.ledger.db.schema import companions, items, sources
 from batchmap.ledger.work.companions import AFTER_ANY_TEXT, awaiting, known_companions, set_apart
-from batchmap.ledger.work.lanes import in_chunks, sort_into_lanes
+from batchmap.ledger.work.lanes import in_chunks, sort_some
 from batchmap.model import Discovery, Mismatch, Period, Reason, Run, State
 from batchmap.policy.definition import Definition
 from batchmap.sources.patterns import Pattern
@@ -101,6 +101,8 @@ class Listing:
     may_be_empty: bool = False
     # No listing of this source that found anything has completed.
     is_first: bool = False
+    # After an edit of the DAG, some waiting items have yet to be sorted into lanes.
+    has_unsorted: bool = False
 
 
 def begin_listing(
@@ -113,7 +115,7 @@ def begin_listing(
     _update_source(
         conn, source.id, spec=definition.source.to_json(), used_at=pipeline.now, deleting_since=deleting_since
     )
-    sort_into_lanes(conn, pipeline, definition)
+    has_unsorted = sort_some(conn, pipeline, definition)
     _apply_start_from(conn, pipeline, source, definition)
     source = _source_row(conn, source.id)
     begun = {"discovered_at": None, "discovery_note": None, "source_id": source.id}
@@ -131,6 +133,7 @@ def begin_listing(
         hints=source.listing_hints or {},
         may_be_empty=definition.source.tidies and bool(source.first_listing_size),
         is_first=not source.first_listing_size,
+        has_unsorted=has_unsorted,
     )
 
 

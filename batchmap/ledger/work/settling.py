@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 from sqlalchemy.engine import Connection
@@ -48,20 +47,11 @@ _LAUNCH = (
     .where(executions.c.token == bindparam("token"))
 )
 _END_LAUNCH = executions.update().where(executions.c.token == bindparam("launch"))
-_COLUMNS = [items.c[name] for name in ("key", "version", "claimed_version", "size", "output")]
-
-
-class _Held(NamedTuple):
-    """An item's row and its verdict. The fields are read many times, and a tuple's are quicker than a row's."""
-
-    id: int
-    key: str
-    version: str
-    claimed_version: str
-    size: int
-    output: str | None
-    standing: Standing
-    verdict: Verdict
+_COLUMNS = [
+    items.c[name] for name in (*Standing._fields, "key", "version", "claimed_version", "size", "output")
+]
+# An item's row, the part of it that a verdict changes, and its verdict.
+_Held = tuple[Row, Standing, Verdict]
 
 
 def settle(
@@ -88,10 +78,29 @@ def settle(
     error = error and storable(error)
     verdicts = [each._replace(error=storable(each.error)) if each.error else each for each in verdicts]
     route = route_row(conn, pipeline, job_of(launch.route))
+    if last_success := max((n for n, each in enumerate(verdicts, 1) if each.fate is Fate.DONE), default=0):
+        end_outage(
+            conn, pipeline, route
+        )  # Before the rows are read, since it may give them their attempts back.
+    held = [
+        (row, Standing._make(row[1 : 1 + len(Standing._fields)]), verdict)
+        for row, verdict in zip(load_items(conn, launch.members, *_COLUMNS), verdicts, strict=True)
+    ]
+    since_success = held[last_success:]
+    results = [
+        (row.id, its, each.fate) for row, its, each in since_success if row.version == row.claimed_version
+    ]
+    before, was_broken = ((), None) if last_success else (route.streak or (), route.broken_since)
+    streak = extended(before, first_failures(results, route.writes_receipts, failed_together))
+    broken_since = was_broken or (pipeline.now if len(streak) == FAILURES_IN_A_ROW else None)
+    in_outage = {row.id for row, _, _ in since_success if broken_since}
     is_proven = wrote_receipts or launch.runner.get("receipts") is False
-    _move_items(conn, pipeline, launch, route, verdicts, failed_together, is_proven, in_progress)
+    _move_items(conn, pipeline, launch, held, in_outage, is_proven, in_progress)
+    if broken_since and not was_broken:
+        begin_outage(conn, pipeline, before)
+    learnt = _learnt(route, launch.job, outcome, error, verdicts, wrote_receipts)
+    update_route(conn, route, streak=streak or None, broken_since=broken_since, **learnt)
     redo_with_new_companions(conn, pipeline, SourceSpec.from_json(pipeline.source).companions, launch.members)
-    _learn_from(conn, route, launch.job, outcome, error, verdicts, wrote_receipts)
 
     fates = dict(zip(launch.members, (verdict.fate for verdict in verdicts), strict=True))
     failed = {id_ for id_, fate in fates.items() if fate in (*AT_FAULT, Fate.REJECTED, Fate.BLOCKED)}
@@ -120,62 +129,20 @@ def _move_items(
     conn: Connection,
     pipeline: Row,
     launch: Row,
-    route: Row,
-    verdicts: Sequence[Verdict],
-    failed_together: bool,
-    is_proven: bool,
-    in_progress: Collection[int],
-) -> None:
-    successes = [n for n, verdict in enumerate(verdicts, 1) if verdict.fate is Fate.DONE]
-    if successes:  # Before the rows are read, since it may give them their attempts back.
-        end_outage(conn, pipeline, route)
-    held = _load(conn, launch.members, verdicts)
-    since_success = held[max(successes, default=0) :]
-    results = [
-        (each.id, each.standing, each.verdict.fate)
-        for each in since_success
-        if each.version == each.claimed_version
-    ]
-    before = () if successes else route.streak or ()
-    streak = extended(before, first_failures(results, route.writes_receipts, failed_together))
-    was_broken = None if successes else route.broken_since
-    broken_since = was_broken or (pipeline.now if len(streak) == FAILURES_IN_A_ROW else None)
-    in_outage = {each.id for each in since_success} if broken_since else set()
-    _store_states(conn, pipeline, launch, held, in_outage, is_proven, in_progress)
-    _store_history(conn, pipeline, launch, held)
-    if broken_since and not was_broken:
-        begin_outage(conn, pipeline, before)
-    update_route(conn, route, streak=streak or None, broken_since=broken_since)
-
-
-def _load(conn: Connection, ids: Sequence[int], verdicts: Sequence[Verdict]) -> list[_Held]:
-    """By position, for speed: the id and `_COLUMNS` are the first fields of `_Held`."""
-    rows = load_items(conn, ids, *_COLUMNS, *(items.c[name] for name in Standing._fields))
-    split = 1 + len(_COLUMNS)
-    return [
-        _Held._make((*row[:split], Standing._make(row[split:]), verdict))
-        for row, verdict in zip(rows, verdicts, strict=True)
-    ]
-
-
-def _store_states(
-    conn: Connection,
-    pipeline: Row,
-    launch: Row,
     held: list[_Held],
     in_outage: set[int],
     is_proven: bool,
     in_progress: Collection[int],
 ) -> None:
     source, now = SourceSpec.from_json(pipeline.source), pipeline.now
-    suspects = sum(each.verdict.fate is Fate.SUSPECT for each in held)
+    suspects = sum(verdict.fate is Fate.SUSPECT for _, _, verdict in held)
     common = (now, launch.max_attempts, timedelta(seconds=launch.retry_seconds), suspects)
     blamed, number, reruns = set(launch.blamed or ()), pipeline.results_made + 1, source.reruns_overwrites
-    changes, made = {}, {}
-    for index, each in enumerate(held):
-        verdict, fate, overwritten = each.verdict, each.verdict.fate, each.version != each.claimed_version
+    changes, made, history = {}, {}, []
+    for index, (each, standing, verdict) in enumerate(held):
+        fate, overwritten = verdict.fate, each.version != each.claimed_version
         situation = Situation(*common, reruns, overwritten, each.id in blamed, each.id in in_outage, each.key)
-        values = changes[each.id] = next_state(each.standing, verdict, situation)._asdict()
+        values = changes[each.id] = next_state(standing, verdict, situation)._asdict()
         if fate not in _NO_ATTEMPT:
             values["release"] = launch.release
         if values["state"] == State.GONE:  # Only a listing that starts after this may bring it back.
@@ -188,8 +155,12 @@ def _store_states(
             values["doubt"] = Doubt.EMPTY if verdict.empty else None if is_proven else Doubt.UNPROVEN
             # What was made of a version that has been replaced is never passed on.
             values["result_number"] = number if values["state"] == State.DONE else None
-            values["result_priority"] = each.standing.priority
+            values["result_priority"] = standing.priority
             made[each.id] = {"result": verdict.result, "output": verdict.output}
+        kind = Fate.FAILED if fate is Fate.REJECTED else fate
+        told = (verdict.error, verdict.seconds, verdict.result, verdict.output)
+        history.append(Event(each.id, kind, each.claimed_version, each.size, *told))
+    add_events(conn, pipeline, history, token=launch.token, release=launch.release)
     # Apart, since most items of a batch share their change of state, and SQLite then writes them together.
     update_many(conn, items, changes, updated_at=now)
     update_many(conn, items, made)
@@ -197,38 +168,23 @@ def _store_states(
         update_pipeline(conn, pipeline, results_made=number)
     if source.tidies:
         add_todos(conn, pipeline, made)
-    watch_for_return(conn, pipeline, [each.key for each in held if each.verdict.fate is Fate.GONE])
+    watch_for_return(conn, pipeline, [each.key for each, _, verdict in held if verdict.fate is Fate.GONE])
 
 
-def _store_history(conn: Connection, pipeline: Row, launch: Row, held: list[_Held]) -> None:
-    events = [
-        Event(
-            item_id=each.id,
-            kind=Fate.FAILED if each.verdict.fate is Fate.REJECTED else each.verdict.fate,
-            version=each.claimed_version,
-            size=each.size,
-            detail=each.verdict.error,
-            seconds=each.verdict.seconds,
-            result=each.verdict.result,
-            output=each.verdict.output,
-        )
-        for each in held
-    ]
-    add_events(conn, pipeline, events, token=launch.token, release=launch.release)
-
-
-def _learn_from(
-    conn: Connection,
+def _learnt(
     route: Row,
     job: str | None,
     outcome: Outcome,
     error: str | None,
     verdicts: Sequence[Verdict],
     wrote_receipts: bool,
-) -> None:
+) -> dict[str, object]:
+    """What the execution shows of its route's job."""
+    learnt: dict[str, object] = {}
     if wrote_receipts or (outcome is Outcome.SUCCEEDED and route.writes_receipts is None):
-        update_route(conn, route, writes_receipts=wrote_receipts, job=job if wrote_receipts else None)
+        learnt |= {"writes_receipts": wrote_receipts, "job": job if wrote_receipts else None}
     if any(verdict.fate is not Fate.UNTOUCHED for verdict in verdicts):
-        update_route(conn, route, stall=None)
-    elif outcome is not Outcome.CANCELLED:
-        update_route(conn, route, stall=verdicts[0].error or error or outcome)
+        return learnt | {"stall": None}
+    return (
+        learnt if outcome is Outcome.CANCELLED else learnt | {"stall": verdicts[0].error or error or outcome}
+    )

@@ -6,9 +6,11 @@ from datetime import timedelta
 
 import pytest
 
-from batchmap import Ledger
+from batchmap import Files, Ledger
+from batchmap.core.discovery import Discoverer
 from batchmap.errors import BatchmapError
-from batchmap.ledger.work import claims, following, launches, listings, periods, settling, tidying
+from batchmap.host import Host
+from batchmap.ledger.work import claims, following, lanes, launches, listings, periods, settling, tidying
 from batchmap.ledger.work.queue import Demand
 from batchmap.limits import Limits
 from batchmap.model import Discovery, Fate, Interval, Outcome, Period, Run, Tick, Verdict
@@ -184,3 +186,12 @@ def test_more_rows_take_no_more_round_trips(url, write):
             write(Books(ledger, f"of-{count}"), count, measured)
     # Tidying also asks each other pipeline whether it needs the files, and there is one more the second time.
     assert trips[1] <= trips[0] + (10 if write is tidying_up else 0)
+
+
+def test_an_edit_sorts_a_large_backlog_a_part_at_a_time(books):
+    books.see(files(books, 5001), pattern="gs://clips/**")
+    listing = books.begin(pattern="gs://elsewhere/**")
+    assert books.counts() == {"skipped": 5000, "pending": 1}
+    assert not books.ledger.write(lanes.sort_more, books.name, Definition())  # Of a run from before the edit.
+    Discoverer(books.ledger, listing, Files("gs://elsewhere/**"), Host(), bool)
+    assert books.counts() == {"skipped": 5001}
