@@ -31,7 +31,7 @@ from batchmap.text import count, storable
 
 log = logging.getLogger(__name__)
 # Few enough that the pipeline's lock is soon free again, and enough to spread a commit's cost.
-_ROWS_A_WRITE = 5000
+_ROWS_A_WRITE = 2500
 # A run that is cut short lists no more than these again.
 _PERIODS_A_WRITE = 50
 _UNLISTED_SHOWN = 5
@@ -98,7 +98,9 @@ class Discoverer:
         earlier = EarlierPeriods(
             self.source, self.host, own, self.ledger.read(periods.period_history, self.listing)
         )
-        self.ledger.write(periods.record_periods, self.listing, [*earlier.unrecorded(), own], earlier.strays)
+        if missed := earlier.unrecorded():
+            missed = self.ledger.write(periods.add_periods, self.listing, missed)
+        self.ledger.write(periods.record_periods, self.listing, [*missed, own], earlier.strays)
         return self.ledger.read(periods.periods_due, self.listing)
 
     def _pages(self, listing: Listing, files: Listable, hints: dict[str, Any]) -> Iterator[Page]:
@@ -117,9 +119,10 @@ class Discoverer:
         young: list[Listed] = []
 
         def record() -> None:
-            new, skipped = self.ledger.write(recording.record, listing, unrecorded)
-            found.new += new
-            found.skipped += skipped
+            for some in chunks(unrecorded, _ROWS_A_WRITE):
+                new, skipped = self.ledger.write(recording.record, listing, some)
+                found.new += new
+                found.skipped += skipped
             unrecorded.clear()
 
         for page in pages:
@@ -137,8 +140,7 @@ class Discoverer:
                     unrecorded.append(file)
             if len(unrecorded) >= _ROWS_A_WRITE:
                 record()
-        if unrecorded:
-            record()
+        record()
         if young:
             found.too_young += len(young)
             self.ledger.write(recording.withdraw, listing, young)

@@ -25,7 +25,7 @@ from batchmap.storage.paths import address_of, key_of
 from batchmap.text import count
 
 # Few enough that the pipeline's lock is soon free again.
-_KEYS_A_WRITE = 5000
+_KEYS_A_WRITE = 2500
 _WAS_DONE = select(events.c.id).where(events.c.item_id == items.c.id, events.c.kind.in_(["done", "imported"]))
 
 

@@ -196,6 +196,8 @@ def insert_many(
     names: Sequence[str],
     rows: Sequence[Sequence[object]],
     shared: Mapping[str, object],
+    *,
+    if_absent: bool = False,
 ) -> None:
     """Insert rows in order, as one JSON parameter. Each also gets the `shared` values."""
     if not rows:
@@ -208,7 +210,7 @@ def insert_many(
             own[name] = values
     constants = {name: value for name, value in constants.items() if value is not None}
     text = _to_json(list(zip(*own.values(), strict=True)) or [()] * len(rows))
-    statement = _insert_from_json(conn, table, tuple(own), tuple(constants))
+    statement = _insert_from_json(conn, table, tuple(own), tuple(constants), if_absent)
     conn.execute(statement, {f"all_{name}": value for name, value in constants.items()} | {"rows": text})
 
 
@@ -244,11 +246,15 @@ def _for_like(text: str) -> str:
 
 @built_once
 def _insert_from_json(
-    conn: Connection, table: Table, names: tuple[str, ...], shared: tuple[str, ...]
+    conn: Connection, table: Table, names: tuple[str, ...], shared: tuple[str, ...], if_absent: bool
 ) -> Insert:
     source, fields = _json_rows(conn, table, names)
     constants = [bindparam(f"all_{name}", type_=table.c[name].type) for name in shared]
-    return table.insert().from_select([*names, *shared], select(*fields, *constants).select_from(source))
+    insert = insert_if_absent(conn, table) if if_absent else table.insert()
+    # Without a WHERE, SQLite would read ON CONFLICT as the start of a join's condition.
+    return insert.from_select(
+        [*names, *shared], select(*fields, *constants).select_from(source).where(true())
+    )
 
 
 @built_once

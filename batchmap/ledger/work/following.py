@@ -27,7 +27,7 @@ from batchmap.policy.definition import Definition
 from batchmap.sources.spec import SourceSpec
 
 # Few enough that the follower's lock is soon free again.
-_ROWS_A_WRITE = 5000
+_ROWS_A_WRITE = 2500
 # A position is the number and item id of the last result that was read.
 _START = (-1, 0)
 _NAMES = "key scope size updated_at interval_start interval_end result_number result_priority earlier_uploads"

@@ -43,7 +43,7 @@ QUEUE_ORDER = (items.c.retry_at, items.c.share, *AGE)
 CANDIDATE = (items.c.size, items.c.max_batch, items.c.key, *QUEUE_ORDER)
 IS_NEW = items.c.retry_at.is_(None)
 WAITS = (items.c.pipeline_id == bindparam("pipeline"), items.c.state == inline(State.PENDING))
-_ROWS_A_READ, _A_TURN = 50_000, 5000
+_ROWS_A_READ, _A_TURN = 50_000, 2500
 _LANE = ("route", "scope", "interval_start")
 # What decides an item's lane: its key, size, scope and the start of its interval.
 Placed = tuple[str, int, str, datetime | None]

@@ -80,19 +80,28 @@ def period_history(conn: Connection, listing: Listing) -> PeriodHistory:
     )
 
 
+def add_periods(conn: Connection, listing: Listing, found: Sequence[Period]) -> list[Period]:
+    """Record the new ones and return the others. It needs no lock, so years of periods hold up no other run."""
+    known = {row.pattern for row in _rows_of(conn, listing, [str(period.pattern) for period in found])}
+    new = [_columns_of(period, listing) for period in found if period.pattern not in known]
+    shared = {"pipeline_id": listing.pipeline_id, "source_id": listing.source_id}
+    insert_many(conn, periods, _STORED, new, shared, if_absent=True)
+    return [period for period in found if period.pattern in known]
+
+
 def record_periods(
     conn: Connection, listing: Listing, found: Sequence[Period], strays: Collection[Row] = ()
 ) -> None:
     """Each is due from now until a listing of it completes. `strays` are files with another period's interval."""
-    wanted = {str(period.pattern): _columns_of(period, listing) for period in found}
-    pipeline, changes = lock_pipeline(conn, listing.pipeline), {}
-    for row in _rows_of(conn, listing, wanted):
-        values = wanted.pop(row.pattern)
-        due = {"on_schedule": row.on_schedule or values["on_schedule"]}
-        changes[row.id] = values | due if values["date"] >= row.date else due
+    pipeline, changes = lock_pipeline(conn, listing.pipeline), dict[int, dict[str, Any]]()
+    add_periods(conn, listing, found)
+    stored = {row.pattern: row for row in _rows_of(conn, listing, [str(period.pattern) for period in found])}
+    for period in found:
+        row, values = stored[period.pattern], dict(zip(_STORED, _columns_of(period, listing), strict=True))
+        before = changes.get(row.id, {"date": row.date, "on_schedule": row.on_schedule})
+        newer = values if values["date"] >= before["date"] else before
+        changes[row.id] = newer | {"on_schedule": before["on_schedule"] or values["on_schedule"]}
     update_many(conn, periods, changes, next_look_at=None)
-    shared = {"pipeline_id": pipeline.id, "source_id": listing.source_id}
-    insert_many(conn, periods, _STORED, [list(values.values()) for values in wanted.values()], shared)
     # Read again under the lock, since a run may have claimed some.
     current = load_items(conn, [row.id for row in strays], *_COLUMNS)
     rows = [row for row in current if row.state in (State.PENDING, State.FAILED)]
@@ -221,11 +230,11 @@ def _prefixes_of(conn: Connection, keys: Collection[str], own: ColumnElement[boo
     return {key[:length] for length in lengths for key in keys}
 
 
-def _columns_of(period: Period, listing: Listing) -> dict[str, Any]:
+def _columns_of(period: Period, listing: Listing) -> tuple[Any, ...]:
     assert period.pattern and period.tick
     where = period.pattern, Pattern.parse(period.pattern).prefix
     when = period.tick.date, *(period.interval or (None, None)), period.tick.on_schedule
-    return dict(zip(_STORED, (*where, *when, _time_of(period, listing)), strict=True))
+    return *where, *when, _time_of(period, listing)
 
 
 def _time_of(period: Period, listing: Listing) -> datetime:

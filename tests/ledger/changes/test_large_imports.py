@@ -29,12 +29,12 @@ def test_a_preview_of_a_longer_list_needs_no_more_memory(books):
 
 
 def test_repeats_count_once_and_a_bad_last_key_marks_nothing(books):
-    keys = [f"gs://b/{number}" for number in range(5001)]
+    keys = [f"gs://b/{number}" for number in range(2501)]
     with pytest.raises(ConfigError, match="not a whole URI"):
         import_keys(books.ledger, "clips", [*keys, "z"], None, "ann", None, False)
     assert books.counts() == {}
     result = import_keys(books.ledger, "clips", keys * 2, None, "ann", None, False)
-    assert (result.added, result.already_done, books.counts()) == (5001, 0, {"done": 5001})
+    assert (result.added, result.already_done, books.counts()) == (2501, 0, {"done": 2501})
 
 
 def test_the_encoding_must_fit_the_end_of_the_file_too():

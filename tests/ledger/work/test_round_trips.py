@@ -120,7 +120,7 @@ def recording_periods(books, count, measured):
     listing, history = replace(books.begin(), period=hours(books, count)[-1]), hours(books, count)
     write, ended = books.ledger.write, {each.pattern: Discovery() for each in history[::2]}
     with measured():
-        write(periods.record_periods, listing, history[::2])
+        write(periods.add_periods, listing, history[::2])
         write(periods.record_periods, listing, history)
         write(periods.record_periods_listed, listing, ended)
     assert books.ledger.read(periods.periods_due, listing)[: count // 2 - 1] == history[-3::-2]
@@ -189,9 +189,9 @@ def test_more_rows_take_no_more_round_trips(url, write):
 
 
 def test_an_edit_sorts_a_large_backlog_a_part_at_a_time(books):
-    books.see(files(books, 5001), pattern="gs://clips/**")
+    books.see(files(books, 2501), pattern="gs://clips/**")
     listing = books.begin(pattern="gs://elsewhere/**")
-    assert books.counts() == {"skipped": 5000, "pending": 1}
+    assert books.counts() == {"skipped": 2500, "pending": 1}
     assert not books.ledger.write(lanes.sort_more, books.name, Definition())  # Of a run from before the edit.
     Discoverer(books.ledger, listing, Files("gs://elsewhere/**"), Host(), bool)
-    assert books.counts() == {"skipped": 5001}
+    assert books.counts() == {"skipped": 2501}
