@@ -94,6 +94,10 @@ class Change:
                 f"Left alone: {count(self.left_tidied, 'file')} taken away by move_to= or delete_after=. "
                 "To run one again, put it back under its name. `batchmap why` says where it went.",
             ),
+            (
+                self.prioritized and not self.only_prioritizes,
+                f"Only the priority changes for {count(self.prioritized, 'file')} already in the queue.",
+            ),
             (waiting, stay),
             (len(unchanged), f"Nothing to {self.action.replace('unskip', 'undo')}: {_by_state(unchanged)}."),
             (

@@ -84,7 +84,7 @@ def test_a_result_survives_back_and_a_second_tab_is_told_that_it_was_applied(boo
     expect(page.locator("h1")).to_have_text(result)
     expect(page.locator(".notice")).to_contain_text("is paused")
     choose(page, "gs://b/00002")
-    expect(page.locator(".verdict")).to_contain_text("Waiting")
+    expect(page.locator(".verdict")).to_contain_text("in the queue. The pipeline is paused.")
     page.go_back()
     expect(page.locator("h1")).to_have_text(result)
 

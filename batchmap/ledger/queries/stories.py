@@ -255,7 +255,7 @@ def _position(conn: Connection, pipeline: Row, item_id: int) -> tuple[int | None
     runs, before = forecast(queues, batches, own.name, limits.max_jobs_limit or 1, pipeline.served or ())
     others = sum(min(load.files, before[name] * per_job) for name, load in loads.items())
     is_moving = known and limits.max_jobs_limit and own.entitlement is Entitlement.EQUAL
-    return 1 + ahead.files + others, runs if is_moving else None
+    return 1 + ahead.files + others, runs if is_moving and not pipeline.paused_at else None
 
 
 def _before(item: Row) -> ColumnElement[bool]:
