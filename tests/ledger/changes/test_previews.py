@@ -13,6 +13,7 @@ from batchmap.host import Host
 from batchmap.model import Fate
 from batchmap.selection import Selection
 from tests.support.books import numbered
+from tests.support.round_trips import counted
 
 REQUEUE = {"action": "requeue", "state": "done", "since": "1h"}
 FAILED = {"action": "requeue", "state": "failed"}
@@ -137,3 +138,16 @@ def test_prune_previews_and_then_removes(books, form):
 def test_pause_and_resume_say_that_they_do_not_wait_for_apply(form):
     for action in ("pause", "resume"):
         assert f"{action} has no preview and takes effect at once" in form(action=action)
+
+
+def test_ten_times_the_files_take_no_more_round_trips(books, form):
+    def trips(files, start):
+        books.see(numbered(files, start))
+        with counted() as seen:
+            for fields in ({"action": "skip"}, {"action": "requeue", "priority": "high"}):
+                form(**fields, all=True)
+                said = form(**fields, all=True, apply=True)
+        assert f"Requeued {files + start} files" in said
+        return seen.trips
+
+    assert trips(20, 15) == trips(200, 35)
