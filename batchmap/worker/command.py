@@ -64,9 +64,12 @@ def run_command(command: Sequence[str], output: str | None = None, jobs: Jobs = 
         refuse_to_start(error)
     programs = _Programs()
     words = keeping_own_braces(command)
-    handler = partial(
-        _run_for_result if any(uses(word, "result") for word in words) else _run_once, programs, words
-    )
+    # The worker reads the source, so the program needs no login.
+    environment = partial(environment_with, login={})
+    # Filling in {url} adds to no_proxy. Without it, one reading of the environment serves every file.
+    has_url = any(uses(word, "url") for word in words)
+    once = partial(_run_once, programs, words, environment if has_url else environment().copy)
+    handler = partial(_run_for_result, once) if any(uses(word, "result") for word in words) else once
     run_interruptibly(handler, output, jobs, programs.stop)
 
 
@@ -147,18 +150,21 @@ class _Relay:
                 return
 
 
-def _run_for_result(programs: _Programs, command: Sequence[str], item: WorkItem) -> Written | None:
+def _run_for_result(run_once: Callable[[WorkItem, Path], None], item: WorkItem) -> Written | None:
     with tempfile.TemporaryDirectory(prefix="batchmap-", ignore_cleanup_errors=True) as scratch:
-        _run_once(programs, command, item, path := Path(scratch, "result.json"))
+        run_once(item, path := Path(scratch, "result.json"))
         return Written.to_file(path)
 
 
 def _run_once(
-    programs: _Programs, command: Sequence[str], item: WorkItem, result: Path | None = None
+    programs: _Programs,
+    command: Sequence[str],
+    environment: Callable[[], dict[str, str]],
+    item: WorkItem,
+    result: Path | None = None,
 ) -> None:
-    # Before the environment is copied, since filling in {url} adds to no_proxy.
     arguments = [fill(argument, item, result) for argument in command]
-    env = environment_with(login={})  # The worker reads the source, so the program needs no login.
+    env = environment()
     for name, value in (FIELDS | RELATIVE_FIELDS).items():
         with suppress(Blocked):
             env[f"BATCHMAP_{name.upper()}"] = str(value(item))
