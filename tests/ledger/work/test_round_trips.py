@@ -182,6 +182,7 @@ def test_more_rows_take_no_more_round_trips(url, write):
         trips.append(len(seen.statements) if url.startswith("sqlite") else seen.trips)
 
     with Ledger(url) as ledger:
+        assert ledger.id  # Or creating the tables would be counted.
         for count in (10, 40):
             write(Books(ledger, f"of-{count}"), count, measured)
     # Tidying also asks each other pipeline whether it needs the files, and there is one more the second time.
