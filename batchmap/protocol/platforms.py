@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from batchmap.model import LOGIN_PREFIX
+from batchmap.protocol import EXECUTION_VARIABLE
 
 
 class Platform(NamedTuple):
@@ -49,7 +50,7 @@ def job_name(runner: Mapping[str, object]) -> str:
 
 def execution_name() -> str | None:
     """The name of the execution that this process belongs to, as the user or else the platform gives it."""
-    return _first_set(["BATCHMAP_EXECUTION", *(each.execution for each in PLATFORMS.values())])
+    return _first_set([EXECUTION_VARIABLE, *(each.execution for each in PLATFORMS.values())])
 
 
 def task_index() -> int:

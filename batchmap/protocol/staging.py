@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any
+from typing import Any, Protocol
 
 from batchmap.errors import ConfigError
 from batchmap.model import FINAL, Fate, Interval, Item, Verdict
@@ -46,6 +46,26 @@ _FATES = (*_FINISHED, Fate.FAILED, Fate.BLOCKED)
 _LARGEST_RECEIPT = 16 << 20
 _LONGEST_ADDRESS = 4096
 _NO_REASON = "The job reported a failure and gave no reason."
+
+
+class LedgerStorage(StagingStorage, Protocol):
+    """For a runner with no staging of its own: in the ledger, with a lock for each token that dies with its holder."""
+
+    @property
+    def can_lose_locks(self) -> bool:
+        """Whether a holder that lives can lose its lock, as with its connection."""
+
+    def patient(self, seconds: float) -> StagingStorage:
+        """The same files, for a caller that waits this long for a ledger that is down."""
+
+    def age(self, uri: str) -> float | None:
+        """Seconds since it was written, by the ledger's clock."""
+
+    def hold_lock(self, token: str) -> None: ...
+
+    def release_lock(self, token: str) -> None: ...
+
+    def is_locked(self, token: str) -> bool: ...
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from batchmap.clouds.gcp import GoogleAccess, is_emulator
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.host import Host
 from batchmap.model import Ending, Handle
-from batchmap.protocol.variables import SECRET_VARIABLE
+from batchmap.protocol import SECRET_VARIABLE
 from batchmap.runners.invocation import Invocation, Launch
 from batchmap.storage import Service, parse, refuse_mistyped_scheme, storage_for
 from batchmap.text.braces import has_template
@@ -26,9 +26,8 @@ from batchmap.text.times import Duration, parse_duration
 
 # What only a run needs is imported where it is used, since every parse of a DAG file builds a runner.
 if TYPE_CHECKING:
-    from batchmap.protocol.staging import Staging
+    from batchmap.protocol.staging import LedgerStorage, Staging
     from batchmap.records.checks import Check
-    from batchmap.runners.ledger_storage import LedgerStorage
     from batchmap.storage.place import StagingStorage, Storage
 
 _SECONDS_FOR_EACH_POSITION = 0.4

@@ -14,7 +14,7 @@ from batchmap.clouds.gcp import REQUEST_TIMEOUT, explained
 from batchmap.errors import ConfigError
 from batchmap.limits import parse_limit
 from batchmap.model import Ending, Handle, Outcome
-from batchmap.protocol.variables import TOKEN_VARIABLE
+from batchmap.protocol import TOKEN_VARIABLE
 from batchmap.runners.base import CLOCK_SKEW
 from batchmap.runners.google import GoogleRunner
 from batchmap.runners.invocation import Launch

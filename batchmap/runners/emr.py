@@ -14,8 +14,8 @@ from batchmap.clouds import commands
 from batchmap.clouds.aws import AwsAccess, endpoint_for
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.model import Ending, Handle, Outcome
+from batchmap.protocol import FILES_VARIABLE, MANIFEST_VARIABLE, TOKEN_VARIABLE
 from batchmap.protocol.staging import MANIFEST
-from batchmap.protocol.variables import FILES_VARIABLE, MANIFEST_VARIABLE, TOKEN_VARIABLE
 from batchmap.records.checks import Check, Result
 from batchmap.runners.base import CLOCK_SKEW, Runner, checked_staging
 from batchmap.runners.emr_cluster import (

@@ -15,10 +15,10 @@ from batchmap.clouds.gcp import GoogleAccess
 from batchmap.errors import ConfigError
 from batchmap.host import NO_SUCH_TASK
 from batchmap.model import Ending, Handle, Outcome, TaskRef
+from batchmap.protocol import EXECUTION_VARIABLE
 from batchmap.records.checks import Check, Result
 from batchmap.runners.base import Runner
 from batchmap.runners.invocation import Launch
-from batchmap.runners.local_folder import EXECUTION_VARIABLE
 from batchmap.storage import parse, refusal, refuse_mistyped_scheme, storage_for
 from batchmap.storage.place import Storage
 from batchmap.text.times import Duration

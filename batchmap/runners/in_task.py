@@ -23,11 +23,10 @@ from typing import Any, Self
 from batchmap.errors import BatchmapError, ConfigError, Unavailable
 from batchmap.host import this_process
 from batchmap.model import Ending, Handle, Outcome, Run
-from batchmap.protocol.staging import FENCE, MANIFEST, OWNER, Staging
+from batchmap.protocol.staging import FENCE, MANIFEST, OWNER, LedgerStorage, Staging
 from batchmap.records.checks import Check, Result
 from batchmap.runners.base import Runner
 from batchmap.runners.invocation import Launch
-from batchmap.runners.ledger_storage import LedgerStorage
 from batchmap.storage.place import Storage
 from batchmap.text.masking import masked, secrets_in
 from batchmap.text.times import Duration

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.host import Host
 from batchmap.model import Item
-from batchmap.protocol.variables import FILES_VARIABLE, MANIFEST_VARIABLE, TOKEN_VARIABLE
+from batchmap.protocol import FILES_VARIABLE, MANIFEST_VARIABLE, TOKEN_VARIABLE
 from batchmap.text import count
 from batchmap.text.braces import Pair, expressions_in, has_template, pairs_in, rewritten, without_templates
 

@@ -19,8 +19,8 @@ from typing import Any
 
 from batchmap.errors import ConfigError
 from batchmap.model import Ending, Handle, Outcome
+from batchmap.protocol import EXECUTION_VARIABLE, FILES_VARIABLE
 from batchmap.protocol.platforms import environment_with
-from batchmap.protocol.variables import FILES_VARIABLE
 from batchmap.records.checks import Check, Result
 from batchmap.runners.base import Runner
 from batchmap.runners.invocation import (
@@ -28,9 +28,8 @@ from batchmap.runners.invocation import (
     Launch,
     checked_arguments,
 )
-from batchmap.runners.local_folder import (
+from batchmap.runners.local_job import (
     CANCELLED,
-    EXECUTION_VARIABLE,
     EXIT_CODE,
     LOCK,
     LOG,

@@ -1,17 +1,34 @@
-"""The process that `Local` starts: `batchmap exec`, plus what a cloud platform would do around it."""
+"""The process that `Local` starts: `batchmap exec`, plus what a cloud platform would do around it.
 
+It keeps a few files beside its receipts, so that any later process can attach to it. That folder is named by
+the launch's token, which is also the execution's name.
+"""
+
+from __future__ import annotations
+
+import fcntl
 import os
 import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from batchmap.protocol.variables import MANIFEST_VARIABLE
-from batchmap.runners.local_folder import CANCELLED, EXIT_CODE, PID, trim_log
+from batchmap.protocol import EXECUTION_VARIABLE, MANIFEST_VARIABLE
 from batchmap.storage.local import LocalStorage
 from batchmap.worker.command import run_command
+from batchmap.worker.loop import SECONDS_TO_STOP
 
+if TYPE_CHECKING:
+    import psutil
+
+LOCK, PID, EXIT_CODE, CANCELLED, LOG = "job.lock", "job.pid", "job.exit", "job.cancelled", "job.log"
+_LONGEST_LOG = 1 << 20
+_KEPT_LOG = _LONGEST_LOG // 4
+# By then a worker that still answers has killed its command.
+_SECONDS_TO_END = SECONDS_TO_STOP + 2
 _WATCH_SECONDS = 0.05
 
 
@@ -43,6 +60,85 @@ def _watch(folder: Path, worker_thread: int) -> None:
         trim_log(folder)
         if not told and (told := (folder / CANCELLED).exists()):
             signal.pthread_kill(worker_thread, signal.SIGTERM)
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with (folder / LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def tail(path: Path, size: int = _KEPT_LOG) -> str:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+        return file.read(size).decode(errors="replace").strip()
+    return ""
+
+
+def trim_log(folder: Path) -> None:
+    """Shorten the log without replacing the file, since the job's programs have it open for appending."""
+    with suppress(OSError):
+        if (folder / LOG).stat().st_size > _LONGEST_LOG:
+            kept = tail(folder / LOG)
+            with (folder / LOG).open("ab") as log:
+                log.truncate(0)
+                log.write(f"{kept}\n".encode()[-_KEPT_LOG:])
+
+
+def kill_leftovers(folder: Path) -> bool:
+    """As when a container ends, kill all that a stopped or killed job left. Returns whether there was any.
+
+    A job that ran to its end keeps its daemons, such as an ssh master, which other jobs may be using.
+    """
+    import psutil
+
+    if not (pid := tail(folder / PID)):
+        return False
+    worker = int(pid)
+    if not _has_had_its_time(folder):
+        try:
+            if _belongs(psutil.Process(worker), worker, folder):
+                return False
+        except psutil.AccessDenied:  # It may well be at work.
+            return False
+        except (psutil.Error, OSError):
+            pass
+    if tail(folder / EXIT_CODE) in ("0", "1") and not (folder / CANCELLED).exists():
+        return False
+    killed = False
+    for each in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            if _belongs(process := psutil.Process(each), worker, folder):
+                process.kill()
+                killed = True
+    return killed
+
+
+def _has_had_its_time(folder: Path) -> bool:
+    """Whether the worker is finished, or was cancelled long enough ago."""
+    if (folder / EXIT_CODE).exists():
+        return True
+    with suppress(FileNotFoundError):
+        return time.time() > (folder / CANCELLED).stat().st_mtime + _SECONDS_TO_END
+    return False
+
+
+def _belongs(process: psutil.Process, worker: int, folder: Path) -> bool:
+    """Whether the process is the job's, by the variable or the lock that it inherited.
+
+    The process group would miss a daemon, and a process id alone may have been reused.
+    """
+    if process.status() == "zombie":
+        return False
+    if process.environ().get(EXECUTION_VARIABLE) == folder.name:
+        return True
+    lock = str((folder / LOCK).resolve())
+    return os.getsid(process.pid) == worker and any(file.path == lock for file in process.open_files())
 
 
 if __name__ == "__main__":

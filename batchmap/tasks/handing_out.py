@@ -21,7 +21,7 @@ from batchmap.errors import BatchmapError, ConfigError
 from batchmap.host import Host
 from batchmap.model import DEFAULT_ROUTE
 from batchmap.pipeline import Pipeline
-from batchmap.protocol.variables import SECRET_VARIABLE
+from batchmap.protocol import SECRET_VARIABLE
 from batchmap.report import Tally
 from batchmap.runners.in_operator import InOperator
 from batchmap.tasks import compat

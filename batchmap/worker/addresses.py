@@ -8,8 +8,8 @@ from pathlib import Path
 
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.model import Item
+from batchmap.protocol import MANIFEST_VARIABLE
 from batchmap.protocol.platforms import discards_disk
-from batchmap.protocol.variables import MANIFEST_VARIABLE
 from batchmap.storage import checked, is_local, parse
 from batchmap.storage.place import OUTPUT_NOTES
 from batchmap.text.braces import Pair, pairs_in, rewritten

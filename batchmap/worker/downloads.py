@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import errno
+import os
 import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Self, cast
 
 from batchmap.errors import Unreadable
 from batchmap.model import Item
+from batchmap.protocol.platforms import PLATFORMS
 from batchmap.storage import is_local
 from batchmap.storage.place import Storage
 from batchmap.text import file_size
 from batchmap.worker.earlier_outputs import EarlierOutput
-from batchmap.worker.memory import is_in_memory, memory_in_use, memory_limit
 
 # Fetching ahead is limited in files as well as in bytes, so that few small files are fetched in vain.
 _FEWEST_FILES_AHEAD = 32
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 64
 _TRIES = 3
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# For a transfer's buffers, and what the kernel keeps for the container.
+_SPARE = 32 << 20
 
 
 class Downloads:
@@ -214,3 +219,30 @@ def bytes_in(path: Path) -> int:
 def default_budget() -> int:
     """Bytes to hold ahead. Memory counts too, because Cloud Run keeps its file system there."""
     return min(shutil.disk_usage(tempfile.gettempdir()).free, memory_limit()) // 8
+
+
+def memory_limit() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def memory_in_use() -> int:
+    """By this process, apart from its files and the pages that the kernel can read again."""
+    _, resident, from_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - from_files) * os.sysconf("SC_PAGE_SIZE") + _SPARE
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Such a disk need never report that it is full: the container is killed instead."""
+    device = folder.stat().st_dev
+    with suppress(OSError):
+        mounts = [line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
+        own = f"{os.major(device)}:{os.minor(device)}".encode()
+        kinds = {fields[fields.index(b"-") + 1] for fields in mounts if fields[2] == own}
+        # On Cloud Run, only a mounted volume can be anything else.
+        on_cloud_run = any(name in os.environ for name in PLATFORMS["Cloud Run"].markers)
+        return bool(kinds & {b"tmpfs", b"ramfs"}) or (on_cloud_run and device == Path("/").stat().st_dev)
+    return False

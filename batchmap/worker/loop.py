@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.limits import parse_limit
-from batchmap.protocol import platforms
+from batchmap.protocol import MANIFEST_VARIABLE, TOKEN_VARIABLE, platforms
 from batchmap.protocol.staging import OWNER, Manifest, Staging
-from batchmap.protocol.variables import MANIFEST_VARIABLE, TOKEN_VARIABLE
 from batchmap.storage import storage_for
 from batchmap.text.masking import masked, secrets_in
 from batchmap.worker.addresses import Output

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from batchmap import Files, Ledger, Local, Pipeline
-from batchmap.runners.local_folder import tail
+from batchmap.runners.local_job import tail
 
 
 def error_of(tmp_path, script, **env):

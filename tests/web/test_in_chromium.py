@@ -14,7 +14,7 @@ from sqlalchemy import text
 from batchmap import CloudRun, Files, InTask, Ledger, Local, Pipeline
 from batchmap.ledger.db.schema import executions
 from batchmap.model import Fate, Run
-from batchmap.runners.local_folder import EXIT_CODE
+from batchmap.runners.local_job import EXIT_CODE
 from batchmap.web.standalone import local_app, local_server
 from tests.scenarios.interfaces import command
 from tests.support.books import Books, listed, numbered

@@ -9,7 +9,7 @@ import pytest
 from batchmap import Files
 from batchmap.host import Host
 from batchmap.model import Fate, Item
-from batchmap.worker.memory import is_in_memory
+from batchmap.worker.downloads import is_in_memory
 from tests.worker.test_worker import Container
 
 MB = 1_000_000
