@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from batchmap.model import LOGIN_PREFIX
@@ -61,6 +62,14 @@ def task_index() -> int:
 def discards_disk() -> bool:
     """Whether this process is on a platform that discards a container's own disk when it ends."""
     return any(name in os.environ for each in PLATFORMS.values() for name in each.markers)
+
+
+def mount_of(path: Path) -> str:
+    """The line of /proc/self/mountinfo for a real path, or nothing where there is no such table."""
+    table = Path("/proc/self/mountinfo")
+    lines = os.fsdecode(table.read_bytes()).splitlines() if os.access(table, os.R_OK) else []
+    mounts = {Path(line.split(" ")[4].replace(r"\040", " ")): line for line in lines}
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), "")
 
 
 def environment_with(login: Mapping[str, str]) -> dict[str, str]:

@@ -166,8 +166,13 @@ class Staging:
             )
             for entry in document["items"]
         ]
-        source, reads_groups = _source(document.get("source")), document.get("reads_groups") is True
-        return Manifest(document["pipeline"], items, document["task_per_file"], source, reads_groups)
+        return Manifest(
+            document["pipeline"],
+            items,
+            task_per_file=document["task_per_file"],
+            source=_source(document.get("source")),
+            reads_groups=document.get("reads_groups") is True,
+        )
 
     def owner(self) -> str | None:
         data = self.storage.read(f"{self.folder}/{OWNER}")
@@ -181,8 +186,8 @@ class Staging:
         # Reading back also covers a write that succeeded but was retried.
         return self.owner()
 
-    def write_receipt(self, index: int, stage: str, error: str | None = None) -> None:
-        self._write_note(f"{index}.{stage}", error)
+    def write_receipt(self, index: int, stage: str) -> None:
+        self._write_note(f"{index}.{stage}")
 
     def write_verdict(self, index: int, verdict: Verdict) -> None:
         """Write one item's receipt. The caller has masked its error."""
@@ -192,7 +197,7 @@ class Staging:
             stage, note["suspect"] = Fate.FAILED, True
         if verdict.result:
             note["result"] = json.loads(verdict.result)
-        self._write_note(f"{index}.{stage}", note.pop("error", None), **note)
+        self._write_note(f"{index}.{stage}", **note)
 
     def write_page(self, name: str, page: bytes) -> None:
         self.storage.write(f"{self.folder}/{name}", page)
@@ -204,14 +209,14 @@ class Staging:
         return has_ended or fate_in(self._read_note(f"{index}.failed")[1], Fate.FAILED) in FINAL
 
     def write_startup_error(self, error: str) -> None:
-        self._write_note(STARTUP_ERROR, error)
+        self._write_note(STARTUP_ERROR, error=storable(error))
 
     def note_task_failed(self) -> None:
         """A trigger has no ledger, so it says here why it cancels."""
-        self._write_note(TASK_FAILED, None)
+        self._write_note(TASK_FAILED)
 
     def note_secrets(self) -> None:
-        self._write_note(_HAS_SECRETS, None)
+        self._write_note(_HAS_SECRETS)
 
     def task_failed(self) -> bool:
         return self.storage.read(f"{self.folder}/{TASK_FAILED}") is not None
@@ -270,9 +275,7 @@ class Staging:
         receipts.in_progress -= receipts.results.keys()
         receipts.side_by_side -= receipts.results.keys() | receipts.in_progress
 
-    def _write_note(self, name: str, error: str | None, **details: object) -> None:
-        note = {"error": error and storable(error), **details}
-        note = {name: value for name, value in note.items() if value is not None}
+    def _write_note(self, name: str, **note: object) -> None:
         self.storage.write(f"{self.folder}/{name}", json.dumps(note, separators=(",", ":")).encode())
 
     def _fill_in(

@@ -9,15 +9,14 @@ from pathlib import Path
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.model import Item
 from batchmap.protocol import MANIFEST_VARIABLE
-from batchmap.protocol.platforms import discards_disk
+from batchmap.protocol.platforms import discards_disk, mount_of
 from batchmap.storage import checked, is_local, parse
 from batchmap.storage.place import OUTPUT_NOTES
 from batchmap.text.braces import Pair, pairs_in, rewritten
 from batchmap.worker.earlier_outputs import FOLDER_MARK
 from batchmap.worker.item import Blocked, WorkItem
-from batchmap.worker.placeholders import FIELDS, RELATIVE_FIELDS, field, lookalikes, substitute, uses
+from batchmap.worker.placeholders import FIELDS, field, lookalikes, substitute, uses
 
-_FIELDS = FIELDS | RELATIVE_FIELDS
 # What is left of a Jinja template, a variable that no shell expanded, or half a placeholder.
 _UNFILLED = re.compile(r"\{\{.*?\}\}|\$\{?\(?[A-Z_]\w*[)}]?|[{}]")
 _DATES = ("ds", "interval_start", "interval_end")
@@ -40,15 +39,15 @@ class Output:
         words = (pair.inside for pair in pairs_in(text) if pair.before != "\\")
         named = (f"{{{word}}}" for word in words if re.fullmatch("[A-Za-z_]+", word))
         for written in (*(each for each, _ in lookalikes(text)), *named):
-            if written[1:-1] not in _FIELDS:
-                known = ", ".join(f"{{{name}}}" for name in _FIELDS)
+            if written[1:-1] not in FIELDS:
+                known = ", ".join(f"{{{name}}}" for name in FIELDS)
                 raise ConfigError(f"The output cannot hold {written}. Use one of {known}.")
-        if unfilled := _UNFILLED.search(substitute(rewritten(text, _drop_escaped), _FIELDS, lambda _: "/")):
+        if unfilled := _UNFILLED.search(substitute(rewritten(text, _drop_escaped), FIELDS, lambda _: "/")):
             raise ConfigError(
                 f"The output {text!r} holds {unfilled[0]!r}, which nothing fills in here. "
                 f"Write the value itself, or use a placeholder, {_EXAMPLE}."
             )
-        if not any(uses(text, name) for name in _FIELDS):
+        if not any(uses(text, name) for name in FIELDS):
             raise ConfigError(
                 f"The output {text!r} has no placeholder, so every file would get that same address. "
                 f"Give one {_EXAMPLE}."
@@ -56,7 +55,7 @@ class Output:
         if text.startswith(("{key}", "{item}")):
             raise ConfigError(f"The output {text!r} must start with a bucket or folder, {_EXAMPLE}.")
         # The root is the last folder before the first placeholder.
-        start = substitute(text, _FIELDS, lambda _: "\0").partition("\0")[0]
+        start = substitute(text, FIELDS, lambda _: "\0").partition("\0")[0]
         self._rest = text.split("/", start.count("/"))[-1]
         self.root = _root(start[: start.rfind("/") + 1], text)
         if "//" in parse(text).rest:
@@ -75,7 +74,7 @@ class Output:
 
     def address(self, item: WorkItem) -> str:
         """For a folder output it ends in a slash. Raises `BatchmapError` where the item's name allows none."""
-        filled = substitute(self._rest, _FIELDS, lambda name: _value(name, item))
+        filled = substitute(self._rest, FIELDS, lambda name: _value(name, item))
         parts = [part for part in filled.split("/") if part]
         if not parts:
             raise BatchmapError(
@@ -109,8 +108,7 @@ def check_storable(address: str) -> None:
 
 def scratch_name(address: str) -> str:
     """The name for `item.out`: only the extension is kept, since some programs read `%d` or `:` as syntax."""
-    found = _EXTENSION.search(address)
-    return "output" + (found[0] if found else "")
+    return "output" + (found[0] if (found := _EXTENSION.search(address)) else "")
 
 
 def _drop_escaped(pair: Pair) -> str | None:
@@ -145,13 +143,8 @@ def _ends_with_the_job(folder: Path) -> bool:
 
 def _is_on_own_disk(path: Path) -> bool:
     nearest = next(filter(os.path.exists, (path, *path.parents))).resolve()
-    if nearest.stat().st_dev in {each.stat().st_dev for each in (Path("/"), Path("/tmp")) if each.exists()}:
-        return True
-    table = Path("/proc/self/mountinfo")
-    lines = os.fsdecode(table.read_bytes()).splitlines() if table.exists() else []
-    mounts = {Path(line.split(" ")[4].replace(r"\040", " ")): line for line in lines}
-    mount = next((mounts[each] for each in (nearest, *nearest.parents) if each in mounts), "")
-    return bool(_PASSING_VOLUME.search(mount))
+    own_devices = {each.stat().st_dev for each in (Path("/"), Path("/tmp")) if each.exists()}
+    return nearest.stat().st_dev in own_devices or bool(_PASSING_VOLUME.search(mount_of(nearest)))
 
 
 def _root(folder: str, template: str) -> str:

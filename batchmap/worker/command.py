@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import select
+import selectors
 import shutil
 import subprocess
 import tempfile
@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from batchmap.errors import BatchmapError
 from batchmap.protocol.platforms import environment_with
@@ -23,7 +24,6 @@ from batchmap.worker.item import Blocked, WorkItem
 from batchmap.worker.loop import SECONDS_TO_STOP, refuse_to_start, run_interruptibly, without_secrets
 from batchmap.worker.placeholders import (
     FIELDS,
-    RELATIVE_FIELDS,
     fill,
     has_placeholder,
     keeping_own_braces,
@@ -33,7 +33,7 @@ from batchmap.worker.placeholders import (
 
 _ERROR_CHARACTERS = 2000
 _KEPT_BYTES = 65_536
-_MILLISECONDS_TO_NOTICE = 100
+_SECONDS_TO_NOTICE = 0.1
 _NOT_FOUND = 127
 
 
@@ -62,48 +62,57 @@ def run_command(command: Sequence[str], output: str | None = None, jobs: Jobs = 
         refuse_to_start(error, _NOT_FOUND)
     if error := wrong_placeholder(command) or wrong_output(command, output):
         refuse_to_start(error)
-    programs = _Programs()
-    words = keeping_own_braces(command)
-    # The worker reads the source, so the program needs no login.
-    environment = partial(environment_with, login={})
-    # Filling in {url} adds to no_proxy. Without it, one reading of the environment serves every file.
-    has_url = any(uses(word, "url") for word in words)
-    once = partial(_run_once, programs, words, environment if has_url else environment().copy)
-    handler = partial(_run_for_result, once) if any(uses(word, "result") for word in words) else once
-    run_interruptibly(handler, output, jobs, programs.stop)
+    runs = _Command(keeping_own_braces(command))
+    run_interruptibly(runs, output, jobs, runs.stop)
 
 
-class _Programs:
-    """The programs that are running, so that one thread can stop them all."""
+class _Command:
+    """The handler that runs the program. It knows which are running, so that one thread can stop them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = words
+        self._has_result = any(uses(word, "result") for word in words)
+        # The worker reads the source, so the program needs no login. Filling in {url} adds to no_proxy.
+        # Without it, one reading of the environment serves every file.
+        self._environment = None if any(uses(word, "url") for word in words) else environment_with(login={})
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[bytes]] = set()
         self._is_stopped = False
         # Signals interrupt only the main thread, so SIGTERM cannot leave a program unrecorded in this one.
         self._starter = ThreadPoolExecutor(1)
 
-    def run(self, arguments: Sequence[str], env: dict[str, str]) -> tuple[int, bytearray]:
-        """The exit code, and the end of its standard error or, if that is blank, of its standard output."""
-        process = self._starter.submit(self._start, arguments, env).result()
-        relay = _Relay(process)
-        try:
-            relay.copy(until=lambda: process.poll() is not None)
-            code = process.wait()
-            # A daemon that the program started may keep the pipes open.
-            give_up_at = time.monotonic() + 1
-            relay.copy(until=lambda: time.monotonic() > give_up_at)
-        finally:
-            if relay.pipes:
-                threading.Thread(target=relay.copy, args=[lambda: False], daemon=True).start()
-        self._running.discard(process)
-        return code, relay.tails[2] if relay.tails[2].strip() else relay.tails[1]
+    def __call__(self, item: WorkItem) -> Written | None:
+        if not self._has_result:
+            return self._run(item)
+        with tempfile.TemporaryDirectory(prefix="batchmap-", ignore_cleanup_errors=True) as scratch:
+            return self._run(item, Path(scratch, "result.json"))
 
     def stop(self) -> None:
         with self._lock:
             self._is_stopped = True
             running, self._running = list(self._running), set()
-        _stop(running)
+        _stop([process.pid for process in running if process.poll() is None])
+
+    def _run(self, item: WorkItem, result: Path | None = None) -> Written | None:
+        arguments = [fill(word, item, result) for word in self._words]
+        env = dict(self._environment or environment_with(login={}))
+        for name, value in FIELDS.items():
+            with suppress(Blocked):
+                env[f"BATCHMAP_{name.upper()}"] = str(value(item))
+        try:
+            process = self._starter.submit(self._start, arguments, env).result()
+            tail = _relay(process)
+        except (Terminated, KeyboardInterrupt):
+            self.stop()  # Now, while its files are still there.
+            raise
+        self._running.discard(process)
+        if not (code := process.returncode):
+            return Written.to_file(result) if result else None
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        said = without_secrets(tail.decode(errors="replace"), len(tail) == _KEPT_BYTES).strip()
+        if len(said) > _ERROR_CHARACTERS:
+            said = "…" + said[1 - _ERROR_CHARACTERS :]
+        raise BatchmapError(f"{PurePosixPath(self._words[0]).name} {how}" + (f": {said}" if said else "."))
 
     def _start(self, arguments: Sequence[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
         with self._lock:
@@ -123,91 +132,67 @@ class _Programs:
             return process
 
 
-class _Relay:
-    """Copies a program's standard output and error to ours, and keeps the end of each."""
+def _relay(process: subprocess.Popen[bytes]) -> bytes:
+    """Copy a program's standard output and error to ours until it ends.
 
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
-        self.tails = {1: bytearray(), 2: bytearray()}
-        self.pipes = {
-            pipe.fileno(): (pipe, to) for to, pipe in enumerate((process.stdout, process.stderr), 1) if pipe
-        }
-        self._poll = select.poll()
-        for number in self.pipes:
-            self._poll.register(number, select.POLLIN)
+    Returns the end of its standard error or, if that is blank, of its standard output.
+    """
+    tails, open_pipes = {1: b"", 2: b""}, selectors.PollSelector()
+    pipes: dict[int, Any] = {1: process.stdout, 2: process.stderr}
+    for to, pipe in pipes.items():
+        open_pipes.register(pipe, selectors.EVENT_READ, to)
 
-    def copy(self, until: Callable[[], bool]) -> None:
-        while self.pipes:
-            for number, _ in self._poll.poll(_MILLISECONDS_TO_NOTICE):
-                pipe, to = self.pipes[number]
-                if chunk := pipe.read(_KEPT_BYTES):
-                    self.tails[to] = (self.tails[to] + chunk)[-_KEPT_BYTES:]
+    def copy(until: Callable[[], bool]) -> None:
+        while open_pipes.get_map():
+            for (_, number, _, to), _ in open_pipes.select(_SECONDS_TO_NOTICE):
+                if chunk := os.read(number, _KEPT_BYTES):
+                    tails[to] = (tails[to] + chunk)[-_KEPT_BYTES:]
                     with suppress(OSError):  # A log that is full or closed is no fault of the file's.
                         os.write(to, chunk)
                 else:
-                    self._poll.unregister(number)
-                    self.pipes.pop(number)[0].close()
+                    open_pipes.unregister(number)
+                    pipes[to].close()
             if until():
                 return
 
-
-def _run_for_result(run_once: Callable[[WorkItem, Path], None], item: WorkItem) -> Written | None:
-    with tempfile.TemporaryDirectory(prefix="batchmap-", ignore_cleanup_errors=True) as scratch:
-        run_once(item, path := Path(scratch, "result.json"))
-        return Written.to_file(path)
-
-
-def _run_once(
-    programs: _Programs,
-    command: Sequence[str],
-    environment: Callable[[], dict[str, str]],
-    item: WorkItem,
-    result: Path | None = None,
-) -> None:
-    arguments = [fill(argument, item, result) for argument in command]
-    env = environment()
-    for name, value in (FIELDS | RELATIVE_FIELDS).items():
-        with suppress(Blocked):
-            env[f"BATCHMAP_{name.upper()}"] = str(value(item))
     try:
-        code, tail = programs.run(arguments, env)
-    except (Terminated, KeyboardInterrupt):
-        programs.stop()  # Now, while its files are still there.
-        raise
-    if code:
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        said = without_secrets(tail.decode(errors="replace"), len(tail) == _KEPT_BYTES).strip()
-        if len(said) > _ERROR_CHARACTERS:
-            said = "…" + said[1 - _ERROR_CHARACTERS :]
-        raise BatchmapError(f"{PurePosixPath(command[0]).name} {how}" + (f": {said}" if said else "."))
+        copy(until=lambda: process.poll() is not None)
+        process.wait()
+        # A daemon that the program started may keep the pipes open.
+        give_up_at = time.monotonic() + 1
+        copy(until=lambda: time.monotonic() > give_up_at)
+    finally:
+        if open_pipes.get_map():
+            threading.Thread(target=copy, args=[lambda: False], daemon=True).start()
+    return tails[2] if tails[2].strip() else tails[1]
 
 
-def _stop(processes: Iterable[subprocess.Popen[bytes]]) -> None:
+def _stop(pids: Iterable[int]) -> None:
     """One SIGTERM for each program and its descendants, since a shell passes none on. Later, SIGKILL."""
+    from psutil import STATUS_ZOMBIE, Process
+
+    def with_descendants(parents: list[Process]) -> list[Process]:
+        children = for_processes(lambda parent: parent.children(recursive=True), parents)
+        return list(dict.fromkeys(chain(parents, *children)))
+
+    def is_at_work(member: Process) -> bool:
+        # An orphan stays a zombie where nothing reaps it.
+        return member.is_running() and member.status() != STATUS_ZOMBIE
+
+    family = with_descendants(for_processes(Process, pids))
+    for_processes(Process.terminate, family)
+    give_up_at = time.monotonic() + SECONDS_TO_STOP
+    while any(for_processes(is_at_work, family)) and time.monotonic() < give_up_at:
+        time.sleep(0.02)
+    for_processes(Process.kill, with_descendants(family))
+
+
+def for_processes(action: Callable[[Any], Any], processes: Iterable[object]) -> list[Any]:
+    """What the action returns for each process, leaving out those that have ended or are closed to us."""
     import psutil
 
-    def with_descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
-        found = list(parents)
-        for parent in parents:
-            with suppress(psutil.Error):
-                found += parent.children(recursive=True)
-        return list(dict.fromkeys(found))
-
-    def is_alive(member: psutil.Process) -> bool:
-        with suppress(psutil.Error):  # An orphan stays a zombie where nothing reaps it.
-            return member.is_running() and member.status() != psutil.STATUS_ZOMBIE
-        return False
-
-    programs = []
+    answers = []
     for process in processes:
-        with suppress(psutil.Error):
-            programs += [psutil.Process(process.pid)] if process.poll() is None else []
-    family = with_descendants(programs)
-    for member in family:
-        with suppress(psutil.Error):
-            member.terminate()
-    give_up_at = time.monotonic() + SECONDS_TO_STOP
-    while any(map(is_alive, family)) and time.monotonic() < give_up_at:
-        time.sleep(0.02)
-    for member in with_descendants(family):
-        with suppress(psutil.Error):
-            member.kill()
+        with suppress(psutil.Error, OSError):
+            answers.append(action(process))
+    return answers

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import copy_context
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from batchmap.errors import BatchmapError, ConfigError
 
@@ -94,7 +94,7 @@ class SignalGuard:
             raise Terminated
 
 
-class Crew:
+class Crew(AbstractContextManager["Crew"]):
     """Threads that work side by side. An error that ends one, or the thread that made the crew, stops them all.
 
     Args:
@@ -112,9 +112,6 @@ class Crew:
         self._guard, self._interruptions, self._patience = guard, interruptions, patience
         self._threads: set[threading.Thread] = set()
         self._cause: BaseException | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
@@ -147,8 +144,8 @@ class Crew:
             raise ConfigError(f"Cannot start another thread ({error}). Lower jobs.") from None
         return thread
 
-    def wait_for(self, *threads: threading.Thread) -> None:
-        for thread in threads:
+    def wait_for(self, *threads: threading.Thread | None) -> None:
+        for thread in filter(None, threads):
             while thread.is_alive():
                 with self.guard():
                     thread.join(_SECONDS_TO_NOTICE)
@@ -174,23 +171,23 @@ class Crew:
 class EventLoop:
     """Runs async handlers. It has its own thread, since the caller's may already run a loop, as a notebook's does.
 
-    Its methods import asyncio themselves: that is slow, and few jobs need it.
+    It starts on first use, and its methods import asyncio themselves: that is slow, and few jobs need it.
     """
 
     def __init__(self) -> None:
-        import asyncio
-
-        self._loop = asyncio.new_event_loop()
-        self._closing = asyncio.Event()
-        self._calls: set[asyncio.Task[Any]] = set()
-        self._is_cancelled = False
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        self._calls: set[Any] = set()
+        self._is_cancelled = False
 
     def result(self, awaitable: Awaitable[object]) -> object:
         """Returns or raises only once the awaitable has ended, even if the caller is interrupted."""
         import asyncio
 
+        with self._lock:
+            if not self._thread.ident:
+                self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+                self._thread.start()
         call = asyncio.run_coroutine_threadsafe(self._outcome(awaitable), self._loop)
         try:
             value, error = call.result()
@@ -207,11 +204,14 @@ class EventLoop:
         return value
 
     def cancel(self) -> None:
-        self._loop.call_soon_threadsafe(self._cancel)
+        """Only an async handler can be stopped from another thread."""
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._cancel)
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join(_SECONDS_TO_CLOSE)
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join(_SECONDS_TO_CLOSE)
 
     def _serve(self) -> None:
         import asyncio
@@ -231,8 +231,7 @@ class EventLoop:
     async def _outcome(self, awaitable: Awaitable[object]) -> tuple[object, BaseException | None]:
         import asyncio
 
-        call = asyncio.current_task()
-        assert call is not None
+        call = cast("asyncio.Task[Any]", asyncio.current_task())
         self._calls.add(call)
         if self._is_cancelled:
             call.cancel()

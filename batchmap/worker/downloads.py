@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import errno
 import os
+import re
 import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
-from typing import Self, cast
 
 from batchmap.errors import Unreadable
 from batchmap.model import Item
-from batchmap.protocol.platforms import PLATFORMS
+from batchmap.protocol.platforms import PLATFORMS, mount_of
 from batchmap.storage import is_local
-from batchmap.storage.place import Storage
+from batchmap.storage.place import Storage, VersionGone
 from batchmap.text import file_size
 from batchmap.worker.earlier_outputs import EarlierOutput
 
@@ -31,11 +29,15 @@ _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 _SPARE = 32 << 20
 
 
+class Crowded(Unreadable):
+    """Other files take up the memory. As after a full disk, the file is tried again alone."""
+
+
 class Downloads:
     """Nothing is downloaded until the handler first asks for a path."""
 
     def __init__(
-        self, items: Sequence[Item], storages: Callable[[str], Storage], budget: int, jobs: int = 1
+        self, items: Sequence[Item], storages: Callable[[str], Storage], budget: int, jobs: int
     ) -> None:
         self._items = items
         self._storages = storages
@@ -54,13 +56,10 @@ class Downloads:
         # Only positions between these two are fetched ahead. An earlier file may be in use.
         self._next = self._horizon = 0
         self._ahead: dict[int, Future[Path | None]] = {}
-
-    def __enter__(self) -> Self:
         self._scratch = Path(tempfile.mkdtemp(prefix="batchmap-"))
         self._memory = memory_limit() if is_in_memory(self._scratch) else None
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         with self._lock:
             self._next = len(self._items)
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -77,13 +76,12 @@ class Downloads:
                 threading.Thread(target=self._download_ahead, args=[later], daemon=True).start()
         return path
 
-    def fetch_companions(self, position: int, keys: Sequence[str]) -> list[Path] | None:
-        """Beside the file and as they are now, or None if one is missing. Never ahead: their size is not known.
+    def fetch_companions(self, position: int, keys: Sequence[str]) -> list[Path]:
+        """Beside the file and as they are now. Never ahead: their size is not known.
 
         Not the versions that were listed: a marker that is often rewritten would then hold its files for ever.
         """
-        paths = list(takewhile(bool, (self._fetch_current(position, key) for key in keys)))
-        return cast("list[Path]", paths) if len(paths) == len(keys) else None
+        return [self._fetch_current(position, key) for key in keys]
 
     def discard(self, position: int) -> None:
         def remove(_: object = None) -> None:
@@ -135,19 +133,16 @@ class Downloads:
 
     def _download(self, position: int, *, is_ahead: bool = False) -> Path | None:
         item = self._items[position]
-        if item.result_of:
-            files = (output := EarlierOutput(item, self._storages)).files()
-            size = sum(each.size for each in files.values())
-            if not is_ahead:
-                self._hold_now(position, item.key, size)
-            elif not self._hold_ahead(position, size):
-                raise MemoryError  # It is then fetched in its turn.
-            return output.fetch(files, self._folder(position))
+        output = EarlierOutput(item, self._storages) if item.result_of else None
         if not is_ahead:
-            self._hold_now(position, item.key, item.size)
+            self._hold_now(position, item.key, output.size if output else item.size)
+        elif output and not self._hold_ahead(position, output.size):
+            raise Crowded  # It is then fetched in its turn.
+        if output:
+            return output.fetch(self._folder(position))
         return self._storages(item.key).fetch(item.key, item.version, self._folder(position), item.size)
 
-    def _fetch_current(self, position: int, key: str) -> Path | None:
+    def _fetch_current(self, position: int, key: str) -> Path:
         storage = self._storages(key)
         for _ in range(_TRIES):  # It may be replaced between the two requests.
             if (info := storage.current(key)) is None:
@@ -155,7 +150,7 @@ class Downloads:
             self._hold_now(position, key, info.size)
             if path := storage.fetch(key, info.version, self._folder(position), info.size):
                 return path
-        return None
+        raise VersionGone(key)
 
     def _hold(self, position: int, key: str, size: int) -> None:
         own = self._held.setdefault(position, {})
@@ -188,17 +183,11 @@ class Downloads:
                 return
             self._hold(position, key, 0)
             is_too_large = own > (room if self._is_alone else self._memory)
-        refusal = Unreadable(
+        raise (Unreadable if is_too_large else Crowded)(
             f"Cannot download {key}: it needs {file_size(own)}, and the job's disk is in its memory, of which "
             f"{file_size(max(room, 0))} is free. Read it with {{url}} or item.open(), which make no copy, "
             "or give the job more memory."
         )
-        if is_too_large:
-            raise refusal
-        try:  # As on a full disk, so that it is tried again alone.
-            raise OSError(errno.ENOSPC, "Other files take up the memory")
-        except OSError:
-            raise refusal from None
 
     def _folder(self, position: int) -> Path:
         folder = self._scratch / str(position)
@@ -237,12 +226,7 @@ def memory_in_use() -> int:
 
 def is_in_memory(folder: Path) -> bool:
     """Such a disk need never report that it is full: the container is killed instead."""
-    device = folder.stat().st_dev
-    with suppress(OSError):
-        mounts = [line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
-        own = f"{os.major(device)}:{os.minor(device)}".encode()
-        kinds = {fields[fields.index(b"-") + 1] for fields in mounts if fields[2] == own}
-        # On Cloud Run, only a mounted volume can be anything else.
-        on_cloud_run = any(name in os.environ for name in PLATFORMS["Cloud Run"].markers)
-        return bool(kinds & {b"tmpfs", b"ramfs"}) or (on_cloud_run and device == Path("/").stat().st_dev)
-    return False
+    # On Cloud Run, only a mounted volume can be anything else.
+    on_cloud_run = any(name in os.environ for name in PLATFORMS["Cloud Run"].markers)
+    is_on_root = folder.stat().st_dev == Path("/").stat().st_dev
+    return (on_cloud_run and is_on_root) or bool(re.search(" - (tmpfs|ramfs) ", mount_of(folder.resolve())))

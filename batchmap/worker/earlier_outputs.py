@@ -12,7 +12,7 @@ from pathlib import Path
 from batchmap.errors import Unreadable
 from batchmap.model import Item
 from batchmap.storage import is_key
-from batchmap.storage.place import Info, Storage, download_path
+from batchmap.storage.place import Storage, download_path
 
 # In a folder output, the file that says whose it is.
 FOLDER_MARK = ".batchmap-output"
@@ -34,24 +34,22 @@ class EarlierOutput:
             )
         self.address, self.storage = item.output, storages(item.output)
         self.is_folder = self.address.endswith("/")
-
-    def files(self) -> dict[str, Info]:
         keys = self.storage.outputs(self.address).below(self.address) if self.is_folder else [self.address]
         found = {key: self.storage.current(key) for key in keys if key != self.address + FOLDER_MARK}
         if not (found and all(found.values())):
             raise self.missing()
-        return {key: info for key, info in found.items() if info}
+        self.files = {key: info for key, info in found.items() if info}
+        self.size = sum(info.size for info in self.files.values())
 
-    def fetch(self, files: dict[str, Info], scratch: Path) -> Path:
+    def fetch(self, scratch: Path) -> Path:
         if not self.is_folder:
-            return self._fetch(self.address, files[self.address], scratch)
+            return self._fetch(self.address, scratch)
         folder = download_path(self.address.rstrip("/"), scratch)
-        for key, info in files.items():
-            *parents, name = key.removeprefix(self.address).split("/")
-            if ".." in (*parents, name):
+        for key in self.files:
+            if ".." in (parts := key.removeprefix(self.address).split("/")):
                 raise Unreadable(f"Cannot download {key}: its name leads out of its folder. Remove it.")
-            (parent := folder.joinpath(*parents)).mkdir(parents=True, exist_ok=True)
-            if (path := self._fetch(key, info, parent)).parent != parent:  # A local file comes as itself.
+            (parent := folder.joinpath(*parts[:-1])).mkdir(parents=True, exist_ok=True)
+            if (path := self._fetch(key, parent)).parent != parent:  # A local file comes as itself.
                 shutil.copy(path, parent)
         return folder
 
@@ -61,7 +59,7 @@ class EarlierOutput:
             f"If it was moved or deleted, put it back, or requeue the file in {self._maker}."
         )
 
-    def _fetch(self, key: str, info: Info, scratch: Path) -> Path:
-        if (path := self.storage.fetch(key, info.version, scratch, info.size)) is None:
+    def _fetch(self, key: str, scratch: Path) -> Path:
+        if (path := self.storage.fetch(key, self.files[key].version, scratch, self.files[key].size)) is None:
             raise self.missing()
         return path

@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 import signal
 import subprocess
-import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 from batchmap.errors import BatchmapError, ConfigError
@@ -17,7 +17,7 @@ from batchmap.model import Fate, Verdict
 from batchmap.protocol.receipts import not_kept, plain, seconds_to_wait, verdict_on
 from batchmap.text import count
 from batchmap.text.times import Duration, show_duration
-from batchmap.worker.crew import EventLoop, Jobs, checked_jobs, whole_number
+from batchmap.worker.crew import EventLoop, Jobs, whole_number
 from batchmap.worker.item import WorkItem
 
 Handler = Callable[[WorkItem], object]
@@ -75,7 +75,7 @@ def verdict_in(error: BaseException) -> Verdict | None:
 
 
 def checked_batch(batch: object, jobs: Jobs) -> bool | int:
-    if batch is True and checked_jobs(jobs) != 1:
+    if batch is True and jobs != 1:
         raise ConfigError(
             "With batch=True there is one call for all the files, so leave jobs= out, or give batch= a number."
         )
@@ -99,45 +99,25 @@ def unusable(handler: object) -> str | None:
         return "worker.run() needs the handler itself: write worker.run(handle), not worker.run(handle())."
     if is_airflow_task(handler):
         return "The handler is an Airflow task, so calling it does not run its body. Remove @task."
-    lazy = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    return _NEVER_RUNS if any(is_lazy(handler) for is_lazy in lazy) else None
+    return (
+        _NEVER_RUNS if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler) else None
+    )
 
 
-class Caller:
-    """Calls a handler from any thread, and returns only once the work is over."""
-
-    def __init__(self, handler: Handler | BatchHandler) -> None:
-        self._handler = handler
-        self._lock = threading.Lock()
-        self._loop: EventLoop | None = None
-
-    def __call__(self, work: Any) -> object:
-        result = self._handler(work)
-        while isinstance(result, Future) or inspect.isawaitable(result):
-            result = result.result() if isinstance(result, Future) else self._event_loop().result(result)
-        # A context manager made from a generator keeps it in `gen`.
-        body = result.gen if type(result).__module__ == "contextlib" and hasattr(result, "gen") else result
-        if inspect.isasyncgen(body) or (inspect.isgenerator(body) and not _only_maps(body)):
-            raise BatchmapError(_NEVER_RUNS)
-        if (failure := failure_in(result)) is not None:
-            raise failure
-        if isinstance(work, list):
-            _check_parts(result)
-        return result
-
-    def interrupt(self) -> None:
-        """Only an async handler can be stopped from another thread."""
-        if self._loop:
-            self._loop.cancel()
-
-    def close(self) -> None:
-        if self._loop:
-            self._loop.close()
-
-    def _event_loop(self) -> EventLoop:
-        with self._lock:
-            self._loop = self._loop or EventLoop()
-            return self._loop
+def call_to_the_end(handler: Handler | BatchHandler, loop: EventLoop, work: Any) -> object:
+    """Call a handler from any thread, and return only once the work is over."""
+    result = handler(work)
+    while isinstance(result, Future) or inspect.isawaitable(result):
+        result = result.result() if isinstance(result, Future) else loop.result(result)
+    # A context manager made from a generator keeps it in `gen`.
+    body = result.gen if type(result).__module__ == "contextlib" and hasattr(result, "gen") else result
+    if inspect.isasyncgen(body) or (inspect.isgenerator(body) and not _only_maps(body.gi_code)):
+        raise BatchmapError(_NEVER_RUNS)
+    if (failure := failure_in(result)) is not None:
+        raise failure
+    if isinstance(work, list) and _holds_work(result):
+        raise BatchmapError(_LAZY)
+    return result
 
 
 def failure_in(value: object) -> Exception | None:
@@ -204,9 +184,8 @@ def came_from_sigterm(stop: SystemExit) -> bool:
     return any(frame.f_code is code for frame, _ in traceback.walk_tb(stop.__traceback__))
 
 
-def _only_maps(generator: Any) -> bool:
-    """Whether it is a generator expression or an executor's map(), and not the handler's own body."""
-    code = generator.gi_code
+def _only_maps(code: CodeType) -> bool:
+    """Whether a generator is an expression or an executor's map(), and not the handler's own body."""
     return code.co_name == "<genexpr>" or "/concurrent/futures/" in code.co_filename
 
 
@@ -218,13 +197,13 @@ def _is_airflows_skip(error: BaseException) -> bool:
     )
 
 
-def _check_parts(result: object) -> None:
-    """Raise if a batch's function returned work that has not run, such as a list of futures."""
-    if isinstance(result, Iterator):
-        raise BatchmapError(_LAZY)
+def _holds_work(result: object) -> bool:
+    """Whether a batch's function returned work that has not run, such as a list of futures."""
     parts = (
-        result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else ()
+        result.values()
+        if isinstance(result, dict)
+        else result
+        if isinstance(result, list | tuple)
+        else [result]
     )
-    for part in parts:
-        if isinstance(part, Future | Iterator) or inspect.isawaitable(part):
-            raise BatchmapError(_LAZY)
+    return any(isinstance(part, Future | Iterator) or inspect.isawaitable(part) for part in parts)

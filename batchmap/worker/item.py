@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO, Protocol, TypeVar, cast
 
 from batchmap.errors import BatchmapError, Unreadable
 from batchmap.model import UNVERSIONED, Item
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage.place import VersionGone
 
-if TYPE_CHECKING:
-    from batchmap.worker.streams import Streams
+Fetched = TypeVar("Fetched")
 
 
 class Gone(BaseException):
@@ -33,6 +31,12 @@ def for_handler(error: Exception) -> BaseException:
     if isinstance(error, BatchmapError) and not isinstance(error, Unreadable):
         return Blocked(str(error))
     return error
+
+
+class _Streams(Protocol):
+    def open(self) -> BinaryIO: ...
+
+    def url(self) -> str: ...
 
 
 class WorkItem:
@@ -56,7 +60,7 @@ class WorkItem:
         fetch: Callable[[], Path | None],
         *,
         source: SourceSpec | None = None,
-        fetch_companions: Callable[[], list[Path] | None] = list,
+        fetch_companions: Callable[[], list[Path]] = list,
     ) -> None:
         self.key = item.key
         self.name = item.key.rpartition("/")[2]
@@ -68,12 +72,14 @@ class WorkItem:
         self.output = item.output
         self._fetch = fetch
         self._fetch_companions = fetch_companions
-        self._companions: list[Path] | None = None
+        self._fetched: dict[object, Any] = {}
+        # On Python 3.11, cached_property has one lock for all items.
+        self._lock = threading.Lock()
+        # Why the handler's last request for the file, or its companions, was not met.
+        self._unread: BaseException | None = None
         self._source = source
-        self._path: Path | None = None
-        self._path_lock = threading.Lock()
         self._out: Path | None = None
-        self._streams: Streams | None = None
+        self._streams: _Streams | None = None
 
     def __repr__(self) -> str:
         return f"WorkItem({self.key!r})"
@@ -108,20 +114,12 @@ class WorkItem:
         """
         self._require_file("has no path")
         _ = self.companions
-        with self._fetching():
-            self._path = self._path or self._fetch()
-        if self._path is None:
-            raise Gone(self.key)
-        return self._path
+        return self._once(self._fetch)
 
     @property
     def companions(self) -> list[Path]:
         """Local paths to the files that `ready_when=` names, in its order and as they are now."""
-        with self._fetching():
-            self._companions = self._companions or self._fetch_companions()
-        if self._companions is None:
-            raise Gone(self.key)
-        return self._companions
+        return self._once(self._fetch_companions)
 
     def open(self) -> BinaryIO:
         """Exactly this version as a binary, seekable file, with no copy. It works until the handler returns."""
@@ -132,15 +130,20 @@ class WorkItem:
         """A loopback HTTP address that serves exactly this version, with no copy, until the handler returns."""
         return self._streams_of_file("has no URL").url()
 
-    @contextmanager
-    def _fetching(self) -> Iterator[None]:
-        with self._path_lock:  # On Python 3.11, cached_property has one lock for all items.
-            try:
-                yield
-            except BatchmapError as error:
-                raise for_handler(error) from None
+    def _once(self, fetch: Callable[[], Fetched | None]) -> Fetched:
+        with self._lock:
+            if fetch not in self._fetched:
+                self._unread = Unreadable(f"The handler did not wait for the download of {self.key}.")
+                try:
+                    if (found := fetch()) is None:
+                        raise VersionGone(self.key)
+                except Exception as error:
+                    self._unread = for_handler(error)
+                    raise self._unread from None
+                self._fetched[fetch], self._unread = found, None
+            return cast(Fetched, self._fetched[fetch])
 
-    def _streams_of_file(self, lack: str) -> Streams:
+    def _streams_of_file(self, lack: str) -> _Streams:
         self._require_file(lack)
         if self._streams is None:
             raise BatchmapError(f"{self.key} {lack} outside a worker's handler.")

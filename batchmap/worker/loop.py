@@ -21,7 +21,6 @@ from batchmap.worker.handlers import checked_batch, unusable
 from batchmap.worker.work import work_through
 
 PREFETCH_VARIABLE = "BATCHMAP_PREFETCH"
-_TERMINATED = 128 + signal.SIGTERM
 # Cloud Run follows SIGTERM with SIGKILL after 10 s.
 SECONDS_TO_STOP = 8
 
@@ -84,7 +83,7 @@ def run_interruptibly(
                 say=_say,
             )
     except Terminated:
-        sys.exit(_TERMINATED)
+        sys.exit(128 + signal.SIGTERM)
     except BatchmapError as error:
         sys.exit(without_secrets(f"batchmap: {error}"))
     if failures:

@@ -7,7 +7,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
@@ -35,6 +36,8 @@ T = TypeVar("T")
 _OWNER, _INPUT, _PIPELINE = "batchmap-owner", "batchmap-input", "batchmap-pipeline"
 # S3 allows 2 KB of metadata in all.
 _LONGEST_LABEL = 900
+# Not every Linux has the link /dev/fd: AWS Lambda lacks it.
+_OPEN_FILES = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 _REQUESTS_AT_ONCE = 8
 _MOST_LOST_RACES = 5
 # A reader that finds one of these expects all that it names: playlists, manifests, and a table's metadata.
@@ -47,6 +50,14 @@ _INDEX = re.compile(
 _MARKER = re.compile(r"[/._](success|done|ready|ok|completed?|finished)(\.json|\.txt)?\Z", re.IGNORECASE)
 # The `_turn` of ordinary files, which are published first.
 _DATA = (0, 0, False)
+
+
+@contextmanager
+def _blocking() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, Unavailable) as error:
+        raise Blocked(str(error)) from None
 
 
 class Publication:
@@ -65,36 +76,27 @@ class Publication:
             _PIPELINE: _label(manifest.pipeline),
         }
 
+    @_blocking()
     def prepare(self, scratch: str) -> Path:
         """Refuse what can be refused before the work is done, and give the path to write."""
-        with _blocking():
-            if not self._output.is_folder:
-                self._check_owner(self.address, self._store.labels(self.address))
-                self._check_parents_are_folders()
-                return Path(f"{scratch}/{scratch_name(self.address)}")
-            self._check_parents_are_folders()
-            self._check_folder()
+        self._check_parents_are_folders()
+        if not self._output.is_folder:
+            self._check_owner(self.address, self._store.labels(self.address))
+            return Path(f"{scratch}/{scratch_name(self.address)}")
+        self._check_folder()
         (folder := Path(scratch, "output")).mkdir()
         return folder
 
+    @_blocking()
     def publish(self, out: Path) -> int:
         """Returns the output's size."""
-        with _blocking():  # Again, since another item's output may have appeared during the work.
-            self._check_parents_are_folders()
+        self._check_parents_are_folders()  # Again, since another item's output may have appeared meanwhile.
         if self._output.is_folder:
-            _check_are_closed((files := _files_in(out)).values())
-            if not files:
-                raise BatchmapError(
-                    "The work ended without an error, but wrote no file into its output folder. "
-                    "Write them inside {out}, or item.out in Python."
-                )
-            with _blocking():
-                self._publish_folder(out, files)
+            self._publish_folder(out)
         elif out.is_file():
             _check_are_closed([out])
             _check_is_alone(out)
-            with _blocking():
-                self._put(self.address, out)
+            self._put(self.address, out)
         else:
             raise BatchmapError(
                 "The work made a folder where one file was expected. End the output with / to publish a folder."
@@ -104,8 +106,9 @@ class Publication:
             )
         return size_of(out)
 
-    def _publish_folder(self, out: Path, files: Mapping[str, Path]) -> None:
-        new = {self.address + name: path for name, path in files.items()}
+    def _publish_folder(self, out: Path) -> None:
+        new = {self.address + str(path.relative_to(out)): path for path in _files_in(out)}
+        _check_are_closed(new.values())
         for address in new:
             check_storable(address)
             _check_is_not_input(address, address, self._item, self._source, self._output)
@@ -123,14 +126,15 @@ class Publication:
         }
 
         def put(addresses: list[str], replacing: Container[str] = ()) -> None:
-            wanted = [each for each in addresses if each in new]
-            _side_by_side(lambda each: self._put(each, new[each], each in replacing), wanted)
+            _side_by_side(
+                lambda each: self._put(each, new[each], each in replacing), filter(new.get, addresses)
+            )
 
         # Old markers and indexes go first, so that none vouches for a folder that mixes two tries.
         for addresses in (*reversed(later), in_the_way):
-            _side_by_side(self._store.remove, list(ours.intersection(addresses)))
+            _side_by_side(self._store.remove, ours.intersection(addresses))
         put(data, ours)
-        _side_by_side(self._store.remove, list(stale - in_the_way))
+        _side_by_side(self._store.remove, stale - in_the_way)
         for addresses in later:
             put(addresses)
 
@@ -168,12 +172,10 @@ class Publication:
         ours = set()
         for address, labels in zip(found, _side_by_side(self._store.labels, found), strict=True):
             is_a_mark = address.endswith(f"/{FOLDER_MARK}")
-            if labels is None:
-                continue
-            if is_marked and not is_a_mark and not self._is_own(labels) and address not in new:
-                continue  # What others have added to our folder stays.
-            self._check_owner(address.removesuffix(FOLDER_MARK) if is_a_mark else address, labels)
-            ours.add(address)
+            # What others have added to our folder stays.
+            if labels is not None and (not is_marked or is_a_mark or self._is_own(labels) or address in new):
+                self._check_owner(address.removesuffix(FOLDER_MARK) if is_a_mark else address, labels)
+                ours.add(address)
         return ours
 
     def _put(self, address: str, file: Path, is_ours: bool = False) -> None:
@@ -185,9 +187,6 @@ class Publication:
         raise Blocked(
             f"Storage keeps refusing {address} with a failed precondition. Check the bucket's policies."
         )
-
-    def _is_replaceable(self, labels: Mapping[str, str]) -> bool:
-        return self._is_own(labels) if _OWNER in labels else self._output.is_only_for(self._item)
 
     def _is_own(self, labels: Mapping[str, str]) -> bool:
         return labels.get(_OWNER) == self._labels[_OWNER] or self._is_inherited(labels)
@@ -206,13 +205,15 @@ class Publication:
         return has_its_path and not self._source.selects(old, self._item.version, "")
 
     def _check_owner(self, address: str, labels: Mapping[str, str] | None) -> None:
-        if labels is None or self._is_replaceable(labels):
+        if labels is None or (
+            self._is_own(labels) if _OWNER in labels else self._output.is_only_for(self._item)
+        ):
             return
         key, is_file = self._item.key, self._item.version != UNVERSIONED
         start = (
-            f"The output of {key if is_file else unquote(self._labels[_INPUT])} would be {self.shown}, but "
+            f"The output of {key if is_file else unquote(self._labels[_INPUT])} would be {self.shown}, "
+            f"but {'that' if address == self.address else key_of(address)}"
         )
-        start += "that" if address == self.address else key_of(address)
         if _OWNER not in labels:
             raise BatchmapError(
                 f"{start} is already there and batchmap did not write it, or it has been changed since. "
@@ -310,7 +311,7 @@ def _label(text: str) -> str:
 def _check_are_closed(files: Iterable[Path]) -> None:
     """What a handler has not closed may still be in its buffers."""
     ours = {(stat.st_dev, stat.st_ino) for stat in map(os.stat, files)}
-    for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+    for number in map(int, os.listdir(_OPEN_FILES)):  # noqa: PTH208
         try:
             is_ours = ((stat := os.fstat(number)).st_dev, stat.st_ino) in ours
             is_written = is_ours and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
@@ -334,7 +335,7 @@ def _check_is_alone(out: Path) -> None:
         )
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
+def _files_in(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise BatchmapError(f"Cannot read the output folder: {error}") from None
 
@@ -344,17 +345,14 @@ def _files_in(folder: Path) -> dict[str, Path]:
         raise BatchmapError(
             f"{odd[0].name!r} in the output folder is not a file. Write only plain files there."
         )
-    return {str(path.relative_to(folder)): path for path in paths}
+    if not paths:
+        raise BatchmapError(
+            "The work ended without an error, but wrote no file into its output folder. "
+            "Write them inside {out}, or item.out in Python."
+        )
+    return paths
 
 
-def _side_by_side(action: Callable[[str], T], addresses: Sequence[str]) -> list[T]:
+def _side_by_side(action: Callable[[str], T], addresses: Iterable[str]) -> list[T]:
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(action, addresses))
-
-
-@contextmanager
-def _blocking() -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, Unavailable) as error:
-        raise Blocked(str(error)) from None

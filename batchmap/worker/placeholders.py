@@ -25,14 +25,12 @@ FIELDS: dict[str, Callable[[WorkItem], object]] = {
     "interval_start": lambda item: item.interval.start.isoformat() if item.interval else "",
     "interval_end": lambda item: item.interval.end.isoformat() if item.interval else "",
     "ds": lambda item: item.interval.start.date() if item.interval else "",
-}
-# These need the source's pattern, which the manifest of an older scheduler lacks.
-RELATIVE_FIELDS: dict[str, Callable[[WorkItem], object]] = {
+    # These need the source's pattern, which the manifest of an older scheduler lacks.
     "relpath": lambda item: item.relpath,
     "reldir": lambda item: item.reldir,
 }
-_PARTS_OF_A_PATH = ("name", "stem", *RELATIVE_FIELDS)
-NAMES = ("path", "url", "out", "result", "companion", *FIELDS, *RELATIVE_FIELDS)
+_PARTS_OF_A_PATH = ("name", "stem", "relpath", "reldir")
+NAMES = ("path", "url", "out", "result", "companion", *FIELDS)
 # Common words, which programs also use for their own variables. A near miss of one is not taken for a typo.
 _EVERYDAY = ("url", "out", "result", "companion")
 _OFTEN_MISSPELT = [name for name in NAMES if name not in _EVERYDAY]

@@ -65,14 +65,12 @@ class Server(TcpServer):
         name = re.sub(r"[^A-Za-z0-9._-]", "_", download_path(key, Path()).name)
         self.path = f"/{secrets.token_hex(16)}/{name}"
         self.url = f"http://{_HOST}:{self.server_address[1]}{self.path}"
-        self.admitted = self.refused = self._closing = False
+        # Whether clients were let in, turned away, or both.
+        self.admissions: set[bool] = set()
+        self._closing = False
         _bypass_proxies()
         self._thread = threading.Thread(target=self._accept, daemon=True)
         self._thread.start()
-
-    @property
-    def served_only_refusals(self) -> bool:
-        return self.refused and not self.admitted
 
     def close(self) -> None:
         self._closing = True
@@ -102,33 +100,17 @@ class _Connection(BaseHTTPRequestHandler):
         """Stay out of the job's log."""
 
     def do_GET(self) -> None:
-        if not self._admit():
-            return
-        size = self.server.size
-        span = _requested(self.headers.get("Range", ""), size)
-        if span is None:
-            self._send(HTTPStatus.OK, range(size), {})
-        elif span:
-            described = f"bytes {span.start}-{span.stop - 1}/{size}"
-            self._send(HTTPStatus.PARTIAL_CONTENT, span, {"Content-Range": described})
-        else:
-            self._send(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, span, {"Content-Range": f"bytes */{size}"})
-
-    do_HEAD = do_GET
-
-    def _admit(self) -> bool:
         if not secrets.compare_digest(urlsplit(self.path).path.encode(), self.server.path.encode()):
-            self.send_error(HTTPStatus.NOT_FOUND)
-            return False
+            return self.send_error(HTTPStatus.NOT_FOUND)
         self._is_own_user = self._is_own_user or is_own_user(
             self.client_address, self.connection.getsockname()
         )
-        if self._is_own_user:
-            self.server.admitted = True
-        else:
-            self.server.refused = True
-            self.send_error(HTTPStatus.FORBIDDEN)
-        return self._is_own_user
+        self.server.admissions.add(self._is_own_user)
+        if not self._is_own_user:
+            return self.send_error(HTTPStatus.FORBIDDEN)
+        self._send(*_reply_to(self.headers.get("Range", ""), self.server.size))
+
+    do_HEAD = do_GET
 
     def _send(self, status: HTTPStatus, span: range, headers: dict[str, str]) -> None:
         position, stop = span.start, span.start if self.command == "HEAD" else span.stop
@@ -136,8 +118,7 @@ class _Connection(BaseHTTPRequestHandler):
         at_once = _SENT_AT_ONCE if stop == self.server.size else len(span)
         data = self._read(position, min(at_once, stop - position)) if position < stop else memoryview(b"")
         if data is None:
-            self.send_error(HTTPStatus.BAD_GATEWAY)
-            return
+            return self.send_error(HTTPStatus.BAD_GATEWAY)
         self.send_response(status)
         common = {"Accept-Ranges": "bytes", "Content-Type": "application/octet-stream"}
         for name, value in (common | headers | {"Content-Length": str(len(span))}).items():
@@ -155,14 +136,15 @@ class _Connection(BaseHTTPRequestHandler):
         return None
 
 
-def _requested(header: str, size: int) -> range | None:
-    """The bytes that a Range header asks for. HTTP lets a server ignore one, as is done for several ranges."""
+def _reply_to(header: str, size: int) -> tuple[HTTPStatus, range, dict[str, str]]:
+    """For a Range header. HTTP lets a server ignore one, as is done for several ranges."""
     if not size or not (match := _RANGE.fullmatch(header)):
-        return None
+        return HTTPStatus.OK, range(size), {}
     first, last, suffix = match.groups()
-    if suffix:
-        return range(max(0, size - int(suffix)), size)
-    return range(int(first), min(size, int(last) + 1) if last else size)
+    start = max(0, size - int(suffix)) if suffix else int(first)
+    if not (span := range(start, min(size, int(last) + 1) if last else size)):
+        return HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, span, {"Content-Range": f"bytes */{size}"}
+    return HTTPStatus.PARTIAL_CONTENT, span, {"Content-Range": f"bytes {start}-{span.stop - 1}/{size}"}
 
 
 def _bypass_proxies() -> None:

@@ -33,7 +33,7 @@ class Streams:
         self._output: EarlierOutput | None = None
         self._storages = storages
         self._recent = recent
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._content: ReadAhead | None = None
         self._server: Server | None = None
         self._failure: Exception | None = None
@@ -45,13 +45,12 @@ class Streams:
     def url(self) -> str:
         from batchmap.worker.stream_server import Server
 
-        with self._lock:
-            size = self._opened().size
-            with self._reading():
-                try:
-                    self._server = self._server or Server(self._key, size, self._read)
-                except OSError as error:
-                    raise Unavailable(f"Cannot serve {self._item.key} on loopback: {error}") from None
+        size = self._opened().size
+        with self._lock, self._reading():
+            try:
+                self._server = self._server or Server(self._key, size, self._read)
+            except OSError as error:
+                raise Unavailable(f"Cannot serve {self._item.key} on loopback: {error}") from None
             return self._server.url
 
     @property
@@ -63,7 +62,7 @@ class Streams:
         self._closed = True
         if self._server:
             self._server.close()
-            if self._server.served_only_refusals:
+            if self._server.admissions == {False}:
                 self._failure = self._failure or ConfigError(
                     f"Cannot read {self._item.key}: its URL answers only the worker's own user, and was "
                     "asked by another. Run the program as the user that runs batchmap."
@@ -74,8 +73,8 @@ class Streams:
     def _opened(self) -> ReadAhead:
         with self._lock, self._reading():
             if self._content is None:
-                key, version = self._key, self._version()
-                self._content = ReadAhead(self._storages(key), key, version, self._recent)
+                version = self._version()  # First, since it explains an address that no storage has.
+                self._content = ReadAhead(self._storages(self._key), self._key, version, self._recent)
             return self._content
 
     def _version(self) -> str:
@@ -84,7 +83,7 @@ class Streams:
         self._output = EarlierOutput(self._item, self._storages)
         if self._output.is_folder:
             raise Unreadable(f"The output {self._key} is a folder, so read it by item.path or {{path}}.")
-        return self._output.files()[self._key].version
+        return self._output.files[self._key].version
 
     def _read(self, position: int, wanted: int) -> memoryview:
         content = self._opened()
@@ -107,14 +106,11 @@ class Streams:
             raise for_handler(error) from None
 
 
-# From a position, up to so many bytes, and none only at the end.
-Read = Callable[[int, int], memoryview]
-
-
 class RawFile(io.RawIOBase):
     mode = "rb"
 
-    def __init__(self, name: str, size: int, read: Read) -> None:
+    def __init__(self, name: str, size: int, read: Callable[[int, int], memoryview]) -> None:
+        """`read` gives up to so many bytes from a position, and none only at the end."""
         self.name = name
         self._size = size
         self._read = read

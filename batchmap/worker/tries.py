@@ -17,17 +17,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from batchmap.errors import BatchmapError
-from batchmap.model import Fate, Item, Verdict
+from batchmap.model import Fate, Verdict
 from batchmap.protocol.receipts import NEWER_FATES, PUBLISHING, STARTED, WAITING, Receipt, verdict_on
 from batchmap.protocol.staging import Manifest
 from batchmap.storage import is_local
 from batchmap.storage.place import Storage
+from batchmap.storage.read_ahead import Recent
 from batchmap.text import printable
 from batchmap.worker.addresses import Output
 from batchmap.worker.crew import Crew, Terminated
-from batchmap.worker.downloads import Downloads, bytes_in
+from batchmap.worker.downloads import Crowded, Downloads, bytes_in
 from batchmap.worker.handlers import EXITED, answers_in, came_from_sigterm, failure_in, verdict_in
-from batchmap.worker.item import Blocked, Gone, WorkItem, for_handler
+from batchmap.worker.item import Blocked, Gone, WorkItem
 from batchmap.worker.journal import GroupJournal, SingleJournal
 from batchmap.worker.outputs import Publication, size_of
 from batchmap.worker.streams import Streams
@@ -41,25 +42,7 @@ _FULL = 64 << 10
 _WORTH_A_THREAD = 1 << 20
 # An item's position in the order of work, and its index in the manifest.
 Turn = tuple[int, int]
-Fetched = TypeVar("Fetched")
 Each = TypeVar("Each")
-
-
-class _Fetch:
-    """Remembers whether the handler's last request for its file, or its companions, was met."""
-
-    # What the handler was given in its place.
-    failure: BaseException | None = None
-
-    def __call__(self, fetch: Callable[..., Fetched | None], *arguments: object) -> Fetched | None:
-        self.failure = Gone()
-        try:
-            if (fetched := fetch(*arguments)) is not None:
-                self.failure = None
-        except Exception as error:
-            self.failure = for_handler(error)
-            raise
-        return fetched
 
 
 @dataclass(eq=False)
@@ -69,11 +52,9 @@ class _Try:
     position: int
     index: int
     work: WorkItem
-    fetch: _Fetch
     # Whether no other item takes up room on the disk.
     is_alone: bool
     publication: Publication | None = None
-    out: Path | None = None
     verdict: Verdict | None = None
     began: float = field(default_factory=time.monotonic)
 
@@ -100,10 +81,10 @@ class Tries:
     largest_upload_behind: int
     storages: Callable[[str], Storage]
     downloads: Downloads
-    streams: Callable[[Item], Streams]
     crew: Crew
     mask: Callable[[str], str]
     say: Callable[[str], object]
+    recent: Recent = field(default_factory=Recent)
     failures: list[int] = field(default_factory=list)
     # Calls to make last, for the items that met a full disk while others were using it.
     crowded: list[list[Turn]] = field(default_factory=list)
@@ -116,7 +97,7 @@ class Tries:
                 self._do(job, turns, alone)
         finally:
             self._write(job)
-        self._wait_for_upload(job)
+        self.crew.wait_for(job.upload)
 
     def work_on_the_crowded(self) -> None:
         """Try again the items that met a full disk. Call it last, so that each has the disk to itself."""
@@ -151,13 +132,8 @@ class Tries:
             self.journal.write(receipts)
         for index, news in receipts:
             if isinstance(news, Verdict):
-                why = (
-                    f": {printable(news.error)}"
-                    if news.error and news.fate in (Fate.DONE, *NEWER_FATES)
-                    else ""
-                )
-                key = printable(self.manifest.items[index].key)
-                line = f"batchmap: {news.fate} {key}{why}"
+                why = f": {news.error}" if news.error and news.fate in (Fate.DONE, *NEWER_FATES) else ""
+                line = printable(f"batchmap: {news.fate} {self.manifest.items[index].key}{why}")
                 self.say(self.mask(line) if why or self._keys_hold_secrets else line)
 
     @cached_property
@@ -167,16 +143,15 @@ class Tries:
         return self.mask(keys) != keys
 
     def _new_try(self, position: int, index: int, alone: bool) -> _Try:
-        fetch, manifest, downloads = _Fetch(), self.manifest, self.downloads
-        keys = manifest.companions_of(manifest.items[index])
+        manifest, item = self.manifest, self.manifest.items[index]
         work = WorkItem(
-            manifest.items[index],
+            item,
             manifest.pipeline,
-            lambda: fetch(downloads.fetch, position),
+            partial(self.downloads.fetch, position),
             source=manifest.source,
-            fetch_companions=lambda: fetch(downloads.fetch_companions, position, keys) if keys else [],
+            fetch_companions=partial(self.downloads.fetch_companions, position, manifest.companions_of(item)),
         )
-        return _Try(position, index, work, fetch, alone or len(manifest.items) == 1 or manifest.task_per_file)
+        return _Try(position, index, work, alone or len(manifest.items) == 1 or manifest.task_per_file)
 
     def _prepare(self, job: _Job, each: _Try, scratches: ExitStack) -> bool:
         """Give the item a fresh `out`. If it can have no output, end its try with the reason and return False."""
@@ -184,11 +159,11 @@ class Tries:
             return True
 
         def prepare() -> None:
-            item = self.manifest.items[each.index]
+            store = self.storages(output.root).outputs(output.root)
             each.publication = Publication(
-                output, self.storages(output.root).outputs(output.root), self.manifest, item, each.work
+                output, store, self.manifest, self.manifest.items[each.index], each.work
             )
-            each.out = each.work._out = each.publication.prepare(scratches.enter_context(_scratch()))
+            each.work._out = each.publication.prepare(scratches.enter_context(_scratch()))
 
         if failure := self._attempt(prepare)[1]:
             self._end(job, each, failure)
@@ -197,7 +172,7 @@ class Tries:
     def _handle(self, job: _Job, tries: list[_Try], scratches: ExitStack) -> list[list[_Try]]:
         """Call the handler once. Returns the further calls that its items need."""
         works = [each.work for each in tries]
-        streams = [self.streams(self.manifest.items[each.index]) for each in tries]
+        streams = [Streams(self.manifest.items[each.index], self.storages, self.recent) for each in tries]
         given = list(works)  # The handler may sort or empty it.
         with ExitStack() as reading:
             for work, stream in zip(works, streams, strict=True):
@@ -213,31 +188,29 @@ class Tries:
         if failure and failure.fate is _NO_ROOM and len(tries) > 1:
             return []
         # A file that could not be read is neither done nor judged, even if the handler caught the error.
+        rest = []
         for each, stream in zip(tries, streams, strict=True):
-            if error := stream.failure or each.fetch.failure:
-                unread = self._verdict_after(error)
-                if stream.failure or unread.fate is not _NO_ROOM or len(tries) == 1:
-                    self._end(job, each, unread)
-        rest = [each for each in tries if not (each.verdict or each.fetch.failure)]
+            unread = self._verdict_after(error) if (error := stream.failure or each.work._unread) else None
+            if unread is None:
+                rest.append(each)
+            elif stream.failure or unread.fate is not _NO_ROOM or len(tries) == 1:
+                self._end(job, each, unread)
         if failure is None:
             is_in_order = len(works) == 1 or list(map(id, given)) == list(map(id, works))
             answers = (
                 answers_in(value, works, is_in_order, self._answer) if self.batch else [self._answer(value)]
             )
-            for each, answer in zip(tries, answers, strict=True):
-                if not (each.verdict or each.fetch.failure):
-                    self._finish(job, each, answer, scratches)
+            verdicts = dict(zip(tries, answers, strict=True))
+            for each in rest:
+                self._finish(job, each, verdicts[each], scratches)
         elif len(rest) < len(tries) and failure.fate is not Fate.LATER:
             return [rest]
-        elif len(tries) == 1 or failure.fate is Fate.LATER:
-            for each in rest:
-                self._end(job, each, failure)
-        elif failure.fate in (Fate.SKIPPED, Fate.REJECTED):  # It does not say which file it is about.
-            return _halves(tries)
+        elif len(tries) > 1 and failure.fate in (Fate.SKIPPED, Fate.REJECTED):
+            return _halves(tries)  # It does not say which file it is about.
         else:
-            fate = Fate.BLOCKED if failure.fate is Fate.BLOCKED else Fate.SUSPECT
-            for each in tries:
-                self._end(job, each, failure._replace(fate=fate))
+            is_true_of_each = len(tries) == 1 or failure.fate in (Fate.LATER, Fate.BLOCKED)
+            for each in rest:
+                self._end(job, each, failure if is_true_of_each else failure._replace(fate=Fate.SUSPECT))
         return []
 
     def _answer(self, value: object) -> Verdict:
@@ -251,7 +224,7 @@ class Tries:
         if job.upload and job.upload.is_alive():  # A crash during that wait is not this item's fault.
             job.unwritten.append(Receipt(each.index, PUBLISHING))
             self._write(job)
-        self._wait_for_upload(job)
+        self.crew.wait_for(job.upload)
         smallest = _WORTH_A_THREAD if is_local(publication.address) else 0
         if not _can_wait(each.work.out, smallest, self.largest_upload_behind):
             self._publish(job, each, publication, done)
@@ -266,10 +239,6 @@ class Tries:
                 self._write(own)
 
         job.upload = self.crew.start(upload)
-
-    def _wait_for_upload(self, job: _Job) -> None:
-        if job.upload:
-            self.crew.wait_for(job.upload)
 
     def _publish(self, job: _Job, each: _Try, publication: Publication, done: Verdict) -> None:
         size, failure = self._attempt(partial(publication.publish, each.work.out))
@@ -296,10 +265,10 @@ class Tries:
         It fails if its download is larger than the disk or, for other work, if it had over half of the disk.
         """
         disk = shutil.disk_usage(tempfile.gettempdir())
-        if each.fetch.failure:
+        if each.work._unread:
             is_too_large = each.work.size > disk.total
         else:
-            own = self.downloads.bytes_of(each.position) + (bytes_in(each.out) if each.out else 0)
+            own = self.downloads.bytes_of(each.position) + (bytes_in(each.work._out) if each.work._out else 0)
             is_too_large = disk.free + own > disk.total / 2
         if is_too_large:
             return Verdict(Fate.FAILED, error)
@@ -333,7 +302,8 @@ class Tries:
 
 def _fate_after(error: BaseException | None) -> Fate:
     while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if is_full or isinstance(error, Crowded):
             return _NO_ROOM
         error = error.__context__
     return Fate.FAILED

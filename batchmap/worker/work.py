@@ -16,14 +16,12 @@ from batchmap.model import FINAL, UNVERSIONED
 from batchmap.protocol.staging import Manifest, Receipts, Staging
 from batchmap.storage import service_of, storage_for
 from batchmap.storage.place import Storage
-from batchmap.storage.read_ahead import Recent
 from batchmap.worker.addresses import Output
-from batchmap.worker.crew import Crew, Jobs, job_count
+from batchmap.worker.crew import Crew, EventLoop, Jobs, job_count
 from batchmap.worker.downloads import Downloads, default_budget
-from batchmap.worker.handlers import BatchHandler, Caller, Handler
+from batchmap.worker.handlers import BatchHandler, Handler, call_to_the_end
 from batchmap.worker.journal import GroupJournal, SingleJournal
 from batchmap.worker.outputs import refusal_of_all
-from batchmap.worker.streams import Streams
 from batchmap.worker.tries import Tries
 
 log = logging.getLogger(__name__)
@@ -81,7 +79,6 @@ def work_through(
         return services.get(service) or services.setdefault(service, storages(uri))
 
     template = None if output is None else Output(output)
-    streams = partial(Streams, storages=storage, recent=Recent())
     indexes, receipts = _unfinished(staging, manifest, task_index)
     is_whole = len(indexes) == len(manifest.items) and not manifest.task_per_file
     if template and is_whole and (problem := refusal_of_all(template, manifest)):
@@ -99,26 +96,25 @@ def work_through(
         if in_groups
         else SingleJournal(staging, jobs == size == 1)
     )
-    if jobs > 1 and manifest.items[0].version != UNVERSIONED:
-        for address in (manifest.items[0].key, str(output or "")):
+    if jobs > 1:
+        files = {item.output or item.key for item in manifest.items if item.version != UNVERSIONED}
+        for address in {service_of(each): each for each in (*files, str(output or ""))}.values():
             with suppress(Exception):  # It comes again, explained, for the first file that needs the service.
                 storage(address).connect()  # Now, since Airflow answers only the task's own thread.
-    caller = Caller(handler)
     with (
-        Downloads([manifest.items[index] for index in indexes], storage, budget, jobs) as downloads,
-        closing(caller),
-        Crew(guard, [caller.interrupt, interrupt], patience) as crew,
+        closing(Downloads([manifest.items[index] for index in indexes], storage, budget, jobs)) as downloads,
+        closing(EventLoop()) as loop,
+        Crew(guard, [loop.cancel, interrupt], patience) as crew,
     ):
         tries = Tries(
             journal=journal,
             manifest=manifest,
-            handler=partial(call, caller),
+            handler=partial(call, partial(call_to_the_end, handler, loop)),
             batch=bool(batch),
             output=template,
             largest_upload_behind=budget // jobs if in_groups and not batch else 0,
             storages=storage,
             downloads=downloads,
-            streams=streams,
             crew=crew,
             mask=mask,
             say=say,

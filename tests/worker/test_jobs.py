@@ -13,7 +13,8 @@ import pytest
 
 from batchmap import Files, InTask, Pipeline
 from batchmap.errors import ConfigError
-from batchmap.model import UNVERSIONED, Ending, Fate, Item, Outcome
+from batchmap.host import Host
+from batchmap.model import UNVERSIONED, Ending, Fate, Item, Outcome, result_version
 from batchmap.policy.verdicts import judge
 from batchmap.protocol.staging import Manifest, Staging
 from batchmap.storage import storage_for
@@ -59,8 +60,10 @@ def after_a_crash(container):
     return [verdict.fate for verdict in verdicts]
 
 
+@pytest.mark.parametrize("has_output", [False, True])
 @pytest.mark.parametrize("jobs", [1, 4])
-def test_no_more_files_than_jobs_are_ever_without_their_receipt(staging, jobs):
+def test_no_more_files_than_jobs_are_ever_without_their_receipt(staging, tmp_path, jobs, has_output):
+    output = tmp_path / "out/{name}" if has_output else None
     together, begun, at_risk = threading.Barrier(jobs, timeout=30), set(), []
 
     def handle(item):
@@ -68,10 +71,13 @@ def test_no_more_files_than_jobs_are_ever_without_their_receipt(staging, jobs):
         so_far, receipts = set(begun), staging.read_receipts(12)
         assert int(item.key) in receipts.in_progress | receipts.side_by_side
         at_risk.append(len(so_far - set(receipts.results)))
+        if has_output:
+            assert all(Path(each.output).read_text() == str(n) for n, each in receipts.results.items())
+            item.out.write_text(item.key)
         together.wait()
         return [item.key, threading.current_thread() is threading.main_thread()]
 
-    assert work_through(staging, values(12), handle, jobs=jobs) == 0
+    assert work_through(staging, values(12), handle, jobs=jobs, output=output) == 0
     assert max(at_risk) == jobs
     results = staging.read_receipts(12).results
     assert [json.loads(results[n].result) for n in range(12)] == [[str(n), jobs == 1] for n in range(12)]
@@ -298,3 +304,47 @@ def test_one_items_download_does_not_hold_up_anothers():
     items = [WorkItem(Item(key, "1", 1), "clips", lambda: Path(str(together.wait()))) for key in "ab"]
     with ThreadPoolExecutor(2) as pool:
         assert sorted(pool.map(lambda item: item.path.name, items)) == ["0", "1"]
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_file_whose_download_the_handler_gave_up_on_is_not_gone(staging, gcs, batch):
+    gcs.put("gs://in/a", b"tea")
+    (page,) = Files("gs://in/*").pages(Host(), {})
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def hold(operation):
+        has_begun.set()
+        may_end.wait(30)
+
+    def handle(given):
+        pool.submit(lambda: (given[0] if batch else given).path)
+        has_begun.wait(30)
+
+    gcs.on_request = hold
+    with ThreadPoolExecutor(1) as pool:
+        manifest = Manifest("clips", [Item("gs://in/a", page.versions["gs://in/a"], 3)])
+        work_through(staging, manifest, handle, batch=batch)
+        may_end.set()
+    verdict = staging.read_receipts(1).results[0]
+    assert (verdict.fate, "did not wait" in verdict.error) == (Fate.FAILED, True)
+
+
+@pytest.mark.parametrize(
+    ("version", "earlier_output", "output"),
+    [(UNVERSIONED, None, "gs://out/{name}"), (result_version("first", 1), "gs://out/a", None)],
+)
+def test_every_login_is_on_the_callers_thread(staging, gcs, version, earlier_output, output):
+    """Airflow answers no other."""
+    gcs.put("gs://out/a", b"tea")
+    threads = set()
+
+    def storages(uri):
+        threads.add(threading.current_thread())
+        return storage_for(uri)
+
+    def handle(item):
+        item.out.touch() if output else item.path.read_text()
+
+    manifest = Manifest("clips", [Item(f"/in/{name}", version, 0, output=earlier_output) for name in "bc"])
+    assert work_through(staging, manifest, handle, jobs=2, output=output, storages=storages) == 0
+    assert threads == {threading.current_thread()}

@@ -270,3 +270,22 @@ def test_a_manifests_source_may_be_missing_or_say_more_than_is_known(container):
     del document["source"]
     path.write_text(json.dumps(document))
     assert container.exec("echo", "{name}")[::2] == ("a\n", 0)
+
+
+def test_an_output_is_published_where_there_is_no_dev_fd(container):
+    """As on AWS Lambda."""
+    hidden = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs none /dev && exec "$@"',
+        "sh",
+    ]
+    if sys.platform != "linux" or subprocess.run([*hidden, "true"], capture_output=True).returncode:
+        pytest.skip("/dev cannot be hidden here")
+    container.give("a")
+    job = "from batchmap import worker; worker.run(lambda item: item.out.touch(), output='out/{name}')"
+    container.start([*hidden, sys.executable, "-c", job]).communicate()
+    assert container.fates() == [Fate.DONE]
