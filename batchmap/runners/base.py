@@ -130,7 +130,7 @@ class Runner(Invocation, ABC):
         from batchmap.text.masking import hidden_in, secrets_in
 
         found = secrets_in(self.environment_values())
-        for setting in (*self.words, *self.env.values()):
+        for setting in self._settings:
             with suppress(BatchmapError):
                 text = self.rendered(setting)
                 found |= secrets_in({"": text})
@@ -142,7 +142,7 @@ class Runner(Invocation, ABC):
         from batchmap.text.masking import secrets_in
 
         env = super().environment(launch)
-        if self.receipts is False or not any(map(has_template, (*self.words, *self.env.values()))):
+        if self.receipts is False or not any(map(has_template, self._settings)):
             return env
         unnamed = sorted(self.known_secrets() - secrets_in(env))
         return env | {f"{SECRET_VARIABLE}{number}": secret for number, secret in enumerate(unnamed, 1)}
@@ -176,15 +176,15 @@ class Runner(Invocation, ABC):
 
     def settings(self) -> dict[str, Any]:
         """JSON without secrets, from which a later deploy or a trigger rebuilds this runner."""
-        arguments = {
+        path = f"{type(self).__module__}:{type(self).__qualname__}"
+        return {
+            "kind": next((short for short, known in _KINDS.items() if known == path), path),
             "staging": self.staging,
             "poll_interval": self.poll_interval.total_seconds(),
             "launch_grace": self.launch_grace.total_seconds(),
             "receipts": self.receipts,
+            **self._arguments(),
         }
-        path = f"{type(self).__module__}:{type(self).__qualname__}"
-        kind = next((short for short, known in _KINDS.items() if known == path), path)
-        return {"kind": kind, **arguments, **self._arguments()}
 
     @staticmethod
     def restore(settings: Mapping[str, Any], host: Host) -> Runner:

@@ -102,17 +102,28 @@ class CloudBatch(GoogleRunner):
         self.image = image.strip()
         self.command = checked_arguments(command or (), "command=")
         self.name = name.strip().lower().replace("_", "-")
-        self.machine_type = (machine_type or "").strip().lower()
-        self.cpus = _checked_size(cpus, "cpus=")
-        self.memory_gb = _checked_size(memory_gb, "memory_gb=")
-        self.boot_disk_gb = _checked_size(boot_disk_gb, "boot_disk_gb=")
-        self.gpu = (gpu or "").strip().lower()
-        self.gpu_count = _checked_size(gpu_count, "gpu_count=")
-        self.spot = spot
         self.preemption_retries = preemption_retries
         self.service_account = service_account
         self.network, self.subnetwork, self.external_ip = network, subnetwork, external_ip
         self.secrets, self.labels = dict(secrets or {}), dict(labels or {})
+        # In a request, zero or None leaves Batch's default.
+        self._resources = {
+            "cpu_milli": _size(cpus, "cpus=", 1000),
+            "memory_mib": _size(memory_gb, "memory_gb=", 1024),
+        }
+        machine, gpu = (machine_type or "").strip().lower(), (gpu or "").strip().lower()
+        gpus = {"type_": gpu, "count": _size(gpu_count, "gpu_count=")}
+        self._instance = {
+            "policy": {
+                "machine_type": machine,
+                "provisioning_model": "SPOT" if spot else "STANDARD",
+                "accelerators": [gpus] if gpu else [],
+                "boot_disk": None
+                if boot_disk_gb is None
+                else {"size_gb": _size(boot_disk_gb, "boot_disk_gb=")},
+            },
+            "install_gpu_drivers": bool(gpu or _MACHINES_WITH_GPUS.match(machine)),
+        }
         super().__init__(
             region=region,
             staging=staging,
@@ -219,48 +230,30 @@ class CloudBatch(GoogleRunner):
     def _task(self, launch: Launch) -> dict[str, Any]:
         words = self.command_for(launch)
         entrypoint = words.pop(0) if self.command else ""
-        task: dict[str, Any] = {
+        return {
             "runnables": [
                 {"container": {"image_uri": self.image, "entrypoint": entrypoint, "commands": words}}
             ],
             "environment": {"variables": self.environment(launch), "secret_variables": self.secrets},
-            # Zero leaves Batch's default.
-            "compute_resource": {
-                "cpu_milli": round(self.cpus * 1000),
-                "memory_mib": round(self.memory_gb * 1024),
-            },
+            "compute_resource": self._resources,
+            "max_run_duration": self._time_limit,
             # With this policy, no other failure is retried: the ledger counts those attempts.
             "max_retry_count": self.preemption_retries,
             "lifecycle_policies": [{"action": "RETRY_TASK", "action_condition": {"exit_codes": _VM_LOST}}],
         }
-        if self.timeout:
-            task["max_run_duration"] = {"seconds": max(round(self.timeout.total_seconds()), 1)}
-        return task
 
     def _allocation(self) -> dict[str, Any]:
-        policy: dict[str, Any] = {
-            "machine_type": self.machine_type,
-            "provisioning_model": "SPOT" if self.spot else "STANDARD",
+        interface = {
+            "network": self._path("global/networks", self.network),
+            "subnetwork": self._path(f"regions/{self.region}/subnetworks", self.subnetwork),
+            "no_external_ip_address": not self.external_ip,
         }
-        if self.gpu:
-            policy["accelerators"] = [{"type_": self.gpu, "count": round(self.gpu_count)}]
-        if self.boot_disk_gb:
-            policy["boot_disk"] = {"size_gb": round(self.boot_disk_gb)}
-        has_gpus = bool(self.gpu or _MACHINES_WITH_GPUS.match(self.machine_type))
-        allocation: dict[str, Any] = {
-            "instances": [{"policy": policy, "install_gpu_drivers": has_gpus}],
+        return {
+            "instances": [self._instance],
             "labels": self.labels,
+            "service_account": {"email": self.service_account.strip()} if self.service_account else None,
+            "network": {"network_interfaces": [interface]} if self.network or self.subnetwork else None,
         }
-        if self.service_account:
-            allocation["service_account"] = {"email": self.service_account.strip()}
-        if self.network or self.subnetwork:
-            interface = {
-                "network": self._path("global/networks", self.network),
-                "subnetwork": self._path(f"regions/{self.region}/subnetworks", self.subnetwork),
-                "no_external_ip_address": not self.external_ip,
-            }
-            allocation["network"] = {"network_interfaces": [interface]}
-        return allocation
 
     def _path(self, collection: str, name: str | None) -> str:
         name = (name or "").strip()
@@ -287,17 +280,16 @@ class CloudBatch(GoogleRunner):
             for event in task.status.status_events
             if event.task_execution.exit_code
         }
-        for event in exits.values():
-            if event.task_execution.exit_code in _VM_LOST:
-                return Ending(Outcome.PREEMPTED, f"The job lost its VM. {event.description}")
+        by_code = {event.task_execution.exit_code: event.description for event in exits.values()}
+        if lost := [description for code, description in by_code.items() if code in _VM_LOST]:
+            return Ending(Outcome.PREEMPTED, f"The job lost its VM. {lost[0]}")
         errors = {index: event.description for index, event in exits.items()}
         said = next(iter(errors.values()), None) or " ".join(
             event.description for event in job.status.status_events[-2:]
         )
         if not exits and not _any_ran(tasks):
             return Ending(Outcome.NEVER_STARTED, f"The container never started. {said}".strip())
-        timed_out = any(event.task_execution.exit_code == _RAN_TOO_LONG for event in exits.values())
-        return Ending(Outcome.TIMED_OUT if timed_out else Outcome.FAILED, said or None, errors)
+        return Ending(Outcome.TIMED_OUT if _RAN_TOO_LONG in by_code else Outcome.FAILED, said or None, errors)
 
     def _explained(self, verb: str, role: str) -> AbstractContextManager[None]:
         return explained(
@@ -322,10 +314,10 @@ def _any_ran(tasks: Sequence[batch_v1.Task]) -> bool:
     return any(event.task_state.name == "RUNNING" for task in tasks for event in task.status.status_events)
 
 
-def _checked_size(size: float | str | None, setting: str) -> float:
+def _size(size: float | str | None, setting: str, units: int = 1) -> int:
     if size is None:
         return 0
     with suppress(TypeError, ValueError):
         if 0 < float(size) < 1e6:
-            return float(size)
+            return round(float(size) * units)
     raise ConfigError(f"{setting} is {size!r}. Give a number above zero, without a unit.")

@@ -64,7 +64,6 @@ class CloudRun(GoogleRunner):
 
     most_arguments = 1000
     endpoint_variable = "BATCHMAP_CLOUD_RUN_ENDPOINT"
-    launches_per_minute: int | None = _LAUNCHES_PER_MINUTE
 
     def __init__(
         self,
@@ -128,7 +127,7 @@ class CloudRun(GoogleRunner):
     def checks(self) -> Iterator[Check]:
         from batchmap.runners.cloud_run_checks import JobChecks
 
-        return JobChecks(self, self.job_name, self.container).all()
+        yield from JobChecks(self, self.job_name, self.container).all()
 
     def launch(self, launch: Launch) -> Handle:
         from google.cloud.run_v2 import JobsClient
@@ -136,13 +135,12 @@ class CloudRun(GoogleRunner):
         env = [{"name": name, "value": value} for name, value in self.environment(launch).items()]
         args = self.command_for(launch)
         container = {"name": self.container, "env": env, "args": args, "clear_args": self.args == []}
-        overrides: dict[str, Any] = {
+        overrides = {
             "container_overrides": [container],
             # Always set: a job defined with several tasks would run the whole batch in each.
             "task_count": len(launch.items) if self.task_per_file else 1,
+            "timeout": self._time_limit,
         }
-        if self.timeout:
-            overrides["timeout"] = {"seconds": max(round(self.timeout.total_seconds()), 1)}
         with self._explained("run", "roles/run.jobsExecutorWithOverrides"):
             request = {"name": self.job_name, "overrides": overrides}
             operation = self.client(JobsClient).run_job(request, retry=None, timeout=REQUEST_TIMEOUT)

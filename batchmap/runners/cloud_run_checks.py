@@ -40,7 +40,7 @@ class JobChecks:
     name: str
     container: str
 
-    def all(self) -> Iterator[Check]:
+    def all(self) -> list[Check]:
         name, execution = self.name, None
         with explained(
             f"check {name}", missing="it has just been deleted.", role="roles/run.viewer on the job"
@@ -51,35 +51,32 @@ class JobChecks:
             except NotFound:
                 text = f"There is no Cloud Run job {name}. Correct job=, region= and project=, or create it."
                 create = self._gcloud("create", "--image=IMAGE", "--max-retries=0", "--task-timeout=1h")
-                yield Check("job", Result.FAILED, text, create)
-                return
+                return [Check("job", Result.FAILED, text, create)]
             except Forbidden as error:
                 if "SERVICE_DISABLED" in f"{error.reason} {error.details}":
                     enable = f"gcloud services enable run.googleapis.com --project={shlex.quote(self.runner.project)}"
-                    yield Check("job", Result.FAILED, f"The Cloud Run API is off. {error.message}", enable)
-                    return
+                    return [Check("job", Result.FAILED, f"The Cloud Run API is off. {error.message}", enable)]
             try:
                 permissions = self._permissions(jobs)
             except Forbidden as error:  # This request needs no role, so the region or project is wrong.
-                yield self._wrong_location(error.message)
-                return
+                text = (
+                    f"Cloud Run refuses every request for {self.runner.location}, as it does for a region that "
+                    f"does not exist. Check the spelling of region= and project=. Google said: {error.message}"
+                )
+                return [Check("job", Result.FAILED, text, "gcloud run regions list")]
         if execution is None:
-            yield Check("job", Result.UNCHECKED, f"{name} may not be read, or does not exist.")
-            yield from permissions
-            return
-        yield Check("job", Result.OK, f"{name} exists.")
-        yield from permissions
-        yield from self._container(execution.template)
-        yield self._retries(execution.template)
-        yield from self._parallelism(execution.parallelism)
-        yield self._timeout(execution.template)
-
-    def _wrong_location(self, reply: str) -> Check:
-        text = (
-            f"Cloud Run refuses every request for {self.runner.location}, as it does for a region that does "
-            f"not exist. Check the spelling of region= and project=. Google said: {reply}"
-        )
-        return Check("job", Result.FAILED, text, "gcloud run regions list")
+            return [
+                Check("job", Result.UNCHECKED, f"{name} may not be read, or does not exist."),
+                *permissions,
+            ]
+        return [
+            Check("job", Result.OK, f"{name} exists."),
+            *permissions,
+            *self._container(execution.template),
+            self._retries(execution.template),
+            *self._parallelism(execution.parallelism),
+            self._timeout(execution.template),
+        ]
 
     def _permissions(self, jobs: run_v2.JobsClient) -> list[Check]:
         request = {
@@ -100,19 +97,17 @@ class JobChecks:
 
     def _container(self, template: run_v2.TaskTemplate) -> Iterator[Check]:
         names, wanted = [container.name for container in template.containers], self.container
-        if wanted and wanted not in names:
-            cause = f"The job has no container named {wanted!r}."
-        elif not wanted and len(names) > 1:
-            cause = "The job has several containers, so Cloud Run refuses a launch that names none."
-        else:
-            return
         choices = " or ".join(map(repr, names))
         remedy = (
             f"Set container= to the one that does the work: {choices}."
             if any(names)
             else "Remove container=."
         )
-        yield Check("container", Result.FAILED, f"{cause} {remedy}")
+        if wanted and wanted not in names:
+            yield Check("container", Result.FAILED, f"The job has no container named {wanted!r}. {remedy}")
+        elif not wanted and len(names) > 1:
+            cause = "The job has several containers, so Cloud Run refuses a launch that names none."
+            yield Check("container", Result.FAILED, f"{cause} {remedy}")
 
     def _retries(self, template: run_v2.TaskTemplate) -> Check:
         if not template.max_retries:

@@ -21,14 +21,14 @@ from batchmap.runners.base import CLOCK_SKEW, Runner, checked_staging
 from batchmap.runners.emr_cluster import (
     DEFAULT_IDLE_TIMEOUT,
     KEEP_BUSY,
-    LIVE_CLUSTER,
     LONGEST_NAME,
     STEP_JAR,
     EmrApi,
     RunCluster,
     Status,
     cluster_request,
-    name_for_run,
+    is_live,
+    unique_name,
 )
 from batchmap.runners.invocation import (
     ITEM_PLACEHOLDER,
@@ -47,6 +47,7 @@ from batchmap.text.times import Duration
 # For all the strings of one step together.
 _MOST_CHARACTERS = 10_240 - len(STEP_JAR)
 _LONGEST_TOKEN = 64
+_STOPPED = {"CANCELLED": Outcome.CANCELLED, "INTERRUPTED": Outcome.PREEMPTED}
 _LIVE_STEP = ("PENDING", "RUNNING", "CANCEL_PENDING")
 
 
@@ -121,7 +122,9 @@ class EMR(Runner):
     @property
     def cluster_name(self) -> str:
         """The name of the run's own cluster."""
-        return self._stored_name or name_for_run(self._request["Name"], self.host.run, self.staging)
+        parts = [self._request["Name"], *((run.dag_id, run.id) if (run := self.host.run) else ())]
+        # Two deployments in one account have the same DAG and run ids, but not the same staging folder.
+        return self._stored_name or unique_name("-".join(filter(None, parts)), parts, self.staging)
 
     @property
     def quota_scope(self) -> str:
@@ -146,7 +149,7 @@ class EMR(Runner):
         }
         arguments = _step_arguments(self.command, self.env | own)
         room = _MOST_CHARACTERS - _length(arguments)
-        if any(map(has_template, (*self.command, *self.env.values()))):
+        if any(map(has_template, self._settings)):
             room //= 2  # The rest is for what the templates become.
         holders = (f"{FILES_VARIABLE}=", ITEM_PLACEHOLDER, JOINED, SPREAD)
         return max(room // sum(word.count(each) for word in arguments for each in holders), 0)
@@ -179,7 +182,7 @@ class EMR(Runner):
         return self.handle_named(f"{cluster}/{self._api.add_step(cluster, name, arguments)}")
 
     def find(self, token: str, sent_at: datetime | None) -> Handle | None:
-        for cluster in [self.cluster_id] if self.cluster_id else self._own_cluster.history():
+        for cluster in [self.cluster_id] if self.cluster_id else self._own_cluster.requests.recorded():
             if step := self._api.find_step(cluster, token, sent_at - CLOCK_SKEW if sent_at else None):
                 return self.handle_named(f"{cluster}/{step}")
         return None
@@ -229,7 +232,7 @@ class EMR(Runner):
             raise ConfigError(
                 f"There is no EMR cluster {self.cluster_id} in {self.region}. Correct cluster= or region=."
             )
-        elif status["State"] not in LIVE_CLUSTER:
+        elif not is_live(status):
             raise ConfigError(
                 f"The EMR cluster {self.cluster_id} is {status['State']}. Give cluster= a live one."
             )
@@ -301,7 +304,7 @@ def _length(arguments: Sequence[str]) -> int:
 
 def _failure(step: Status, cluster: Status | None) -> Ending | None:
     started = "StartDateTime" in step.get("Timeline", {})
-    if cluster and cluster["State"] not in LIVE_CLUSTER:
+    if cluster and not is_live(cluster):
         reason = cluster.get("StateChangeReason", {})
         said = f"The cluster was terminated. {reason.get('Message') or ''}".strip()
         on_purpose = reason.get("Code") == "USER_REQUEST" and "auto-termination" not in said
@@ -310,10 +313,8 @@ def _failure(step: Status, cluster: Status | None) -> Ending | None:
                 return None  # The step's processes last as long as the machines do.
             lost = Outcome.PREEMPTED if started else Outcome.NEVER_STARTED
             return Ending(Outcome.CANCELLED if on_purpose else lost, said, started=started)
-    if step["State"] == "CANCELLED":
-        return Ending(Outcome.CANCELLED, "The step was cancelled.", started=started)
-    if step["State"] == "INTERRUPTED":
-        return Ending(Outcome.PREEMPTED, "The step was interrupted.", started=started)
+    if outcome := _STOPPED.get(step["State"]):
+        return Ending(outcome, f"The step was {step['State'].lower()}.", started=started)
     details = step.get("FailureDetails", {})
     log_file = details.get("LogFile") and f"Its log is at {details['LogFile']}"
     parts = ["The step failed.", details.get("Reason"), details.get("Message"), log_file]

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from batchmap.clouds.aws import AwsAccess, explained, ignoring
 from batchmap.errors import ConfigError, Throttled, Unavailable
-from batchmap.model import Run
 from batchmap.runners.base import Runner
 from batchmap.text.times import Duration, parse_duration
 
@@ -27,7 +26,7 @@ DEFAULT_IDLE_TIMEOUT = "1h"
 _STEPS_AT_ONCE = 10
 _IDLE_SECONDS = range(60, 604_801)
 _REQUEST, _RESULT = ".claim", ".result"
-LIVE_CLUSTER = ("STARTING", "BOOTSTRAPPING", "RUNNING", "WAITING")
+_LIVE_CLUSTER = ("STARTING", "BOOTSTRAPPING", "RUNNING", "WAITING")
 LONGEST_NAME = 256
 STEP_JAR = "command-runner.jar"
 # EMR takes a cluster for idle while its steps run outside YARN, unless this file keeps being touched.
@@ -58,10 +57,8 @@ def unique_name(label: str, *identity: object) -> str:
     return f"{readable[: LONGEST_NAME // 2]}-{digest}"
 
 
-def name_for_run(prefix: str, run: Run | None, staging: str) -> str:
-    """Two deployments in one account have the same DAG and run ids, but not the same staging folder."""
-    parts = [prefix, run.dag_id, run.id] if run else [prefix]
-    return unique_name("-".join(filter(None, parts)), parts, staging)
+def is_live(cluster: Status | None) -> bool:
+    return cluster is not None and cluster["State"] in _LIVE_CLUSTER
 
 
 def cluster_request(cluster: Mapping[str, Any], idle_timeout: Duration | None) -> dict[str, Any]:
@@ -91,7 +88,7 @@ class RunCluster:
     def __init__(self, runner: Runner, api: EmrApi, name: str) -> None:
         self._api = api
         self._name = name
-        self._once = CreateOnce(
+        self.requests = CreateOnce(
             runner,
             f"{runner.staging}/emr/clusters/{name}",
             find=lambda _: next(iter(api.live_clusters(name)), None),
@@ -107,29 +104,21 @@ class RunCluster:
             return cluster
 
         try:
-            return self._once.ensure(create, lambda cluster, _: self._is_live(cluster))
+            return self.requests.ensure(create, lambda cluster, _: is_live(self._api.cluster_status(cluster)))
         except Unavailable as error:
             raise Throttled(str(error)) from None  # No step was sent, so the launch is not in doubt.
-
-    def history(self) -> list[str]:
-        """Every cluster that may hold a step of this run, newest first."""
-        return self._once.recorded()
 
     def terminate(self) -> None:
         """Find it both in staging and by its name, so that this works if either S3 or ListClusters fails."""
         with ExitStack() as finally_:
             finally_.callback(lambda: self._terminate(*self._api.live_clusters(self._name)))
-            if cluster := self._once.latest():
+            if cluster := self.requests.latest():
                 self._terminate(cluster)
 
     def _terminate(self, *clusters: str) -> None:
         for cluster in clusters:
             self._api.terminate(cluster)
             log.info("Terminated the EMR cluster %s (%s).", self._name, cluster)
-
-    def _is_live(self, cluster: str) -> bool:
-        status = self._api.cluster_status(cluster)
-        return status is not None and status["State"] in LIVE_CLUSTER
 
 
 @dataclass
@@ -227,7 +216,7 @@ class EmrApi:
 
     def live_clusters(self, name: str) -> list[str]:
         with _explained("list EMR clusters", "ListClusters"):
-            pages = self._client.get_paginator("list_clusters").paginate(ClusterStates=LIVE_CLUSTER)
+            pages = self._client.get_paginator("list_clusters").paginate(ClusterStates=_LIVE_CLUSTER)
             return [cluster["Id"] for cluster in pages.search("Clusters") if cluster["Name"] == name]
 
     def cluster_status(self, cluster: str) -> Status | None:

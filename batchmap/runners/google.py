@@ -60,10 +60,8 @@ class GoogleRunner(Runner):
 
     @cached_property
     def project(self) -> str:
-        if self._project:
-            return self._project
-        if is_emulator(self.endpoint):
-            return EMULATED_PROJECT
+        if self._project or is_emulator(self.endpoint):
+            return self._project or EMULATED_PROJECT
         with explained(
             "find the project", missing="set project=.", role="roles/iam.serviceAccountTokenCreator"
         ):
@@ -75,6 +73,11 @@ class GoogleRunner(Runner):
     @property
     def location(self) -> str:
         return f"projects/{self.project}/locations/{self.region}"
+
+    @property
+    def _time_limit(self) -> dict[str, int] | None:
+        """`timeout`, for a request."""
+        return {"seconds": max(round(self.timeout.total_seconds()), 1)} if self.timeout else None
 
     def client(self, kind: type[Client]) -> Client:
         if kind not in self._clients:

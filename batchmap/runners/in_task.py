@@ -88,7 +88,7 @@ class InTask(Runner):
         self.jobs = checked_jobs(jobs)
         if output is not None:
             Output(output)
-        self.function, self.batch, self.output = function, checked_batch(batch, jobs), output
+        self.function, self.batch, self.output = function, checked_batch(batch, self.jobs), output
         # Never a repr, which for a partial shows its arguments.
         named = getattr(function, "func", function)
         self.name: str = getattr(named, "__name__", type(named).__name__)

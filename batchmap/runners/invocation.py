@@ -140,17 +140,24 @@ class Invocation:
         return []
 
     @property
+    def _settings(self) -> list[str]:
+        """All that may hold a template or a placeholder."""
+        return [*self.words, *self.env.values()]
+
+    @property
     def needs_batches_of_one(self) -> bool:
-        return any(ITEM_PLACEHOLDER in text for text in (*self.words, *self.env.values()))
+        return any(ITEM_PLACEHOLDER in text for text in self._settings)
 
     def room_for_keys(self) -> int | None:
         """A batch fits in `BATCHMAP_FILES` if the `key_cost` of its keys adds up to no more. None is no limit."""
-        rooms = [LONGEST_ENV_VALUE - len("[]")]
-        for text in (*self.words, *self.env.values()):
+        rooms = [
             # Half is left for what the templates become.
-            shares = text.count(JOINED) * (2 if has_template(text) else 1)
-            rooms += [(LONGEST_ENV_VALUE - len(text.encode())) // shares] if shares else []
-        return max(min(rooms), 0)
+            (LONGEST_ENV_VALUE - len(text.encode()))
+            // (text.count(JOINED) * (2 if has_template(text) else 1))
+            for text in self._settings
+            if JOINED in text
+        ]
+        return max(min([LONGEST_ENV_VALUE - len("[]"), *rooms]), 0)
 
     @property
     def keys_use(self) -> KeysUse:
@@ -228,9 +235,8 @@ class Invocation:
         is_the_workers = name != "item" and name in NAMES
         if is_spelt_like(name, ["item"]) and not is_the_workers:
             return f"Write {ITEM_PLACEHOLDER}."
-        if (
-            launch.reads_manifest
-        ):  # The job needs no placeholder to find its files, so the braces may be its own.
+        # The job needs no placeholder to find its files, so the braces may be its own.
+        if launch.reads_manifest:
             return None
         remedy = f"The placeholders there are {ITEM_PLACEHOLDER}, {JOINED} and {SPREAD}."
         return remedy + " If it is for batchmap's worker, set receipts=True." * is_the_workers
@@ -266,9 +272,7 @@ class Invocation:
 
         Each expression is there too, named by its own text, so `{{ conn.db.password }}` is a secret anywhere.
         """
-        values = dict(self.env)
-        for setting in (*self.words, *self.env.values()):
-            values |= {expression: expression for expression in expressions_in(setting)}
+        values = self.env | {each: each for setting in self._settings for each in expressions_in(setting)}
         for name, value in values.items():
             with suppress(BatchmapError):
                 values[name] = self.rendered(value)
@@ -284,8 +288,7 @@ def checked_arguments(arguments: Sequence[object], setting: str) -> list[str]:
 def _scripts(words: Sequence[str]) -> Iterator[str]:
     """The words that an interpreter may run. With no program named first, the image's entrypoint may be a shell."""
     yield from (word for option, word in pairwise(words) if _SCRIPT_OPTION.fullmatch(option))
-    starts = [0, *(position for position, word in enumerate(words, 1) if _SHELL.fullmatch(word))]
-    for start in starts:
+    for start in (0, *(position for position, word in enumerate(words, 1) if _SHELL.fullmatch(word))):
         options = list(takewhile(_SHELL_OPTION.fullmatch, words[start:]))
         if any(re.fullmatch("-[a-z]*c[a-z]*", each) for each in options):
             yield from words[start + len(options) :][:1]

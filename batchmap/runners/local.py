@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ from batchmap.runners.local_job import (
     is_locked,
     kill_leftovers,
     tail,
+    written_at,
 )
 from batchmap.storage import parse, refuse_mistyped_scheme
 from batchmap.text.braces import has_template, without_templates
@@ -175,15 +176,14 @@ class Local(Runner):
             return Ending(Outcome.UNKNOWN, f"The job's folder {folder} has been removed.")
         code, output = tail(folder / EXIT_CODE), tail(folder / LOG)
         output = masked(output, secrets_in(os.environ) | self.known_secrets())
-        ended = partial(Ending, output=output, at=_written_at(folder / EXIT_CODE))
+        ended = partial(Ending, output=output, at=written_at(folder / EXIT_CODE))
         if code == "0":
             return ended(Outcome.SUCCEEDED)
         if (folder / CANCELLED).exists():
             return ended(Outcome.CANCELLED, "The job was cancelled.")
         if not (folder / PID).exists():
             return Ending(Outcome.NEVER_STARTED, f"The job never started. {output}".strip())
-        error = f"The job exited with code {code}." if code else "The job was killed."
-        return ended(Outcome.FAILED, error)
+        return ended(Outcome.FAILED, f"The job exited with code {code}." if code else "The job was killed.")
 
     def cancel(self, handle: Handle) -> bool:
         folder = self._folder(handle.name)
@@ -214,9 +214,3 @@ class Local(Runner):
         runner = cls([arguments.pop("program")], **arguments)
         runner.machine = machine
         return runner
-
-
-def _written_at(file: Path) -> datetime | None:
-    with suppress(FileNotFoundError):
-        return datetime.fromtimestamp(file.stat().st_mtime, UTC)
-    return None

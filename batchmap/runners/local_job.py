@@ -13,12 +13,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from batchmap.protocol import EXECUTION_VARIABLE, MANIFEST_VARIABLE
 from batchmap.storage.local import LocalStorage
-from batchmap.worker.command import run_command
+from batchmap.worker.command import for_processes, run_command
 from batchmap.worker.loop import SECONDS_TO_STOP
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ LOCK, PID, EXIT_CODE, CANCELLED, LOG = "job.lock", "job.pid", "job.exit", "job.c
 _LONGEST_LOG = 1 << 20
 _KEPT_LOG = _LONGEST_LOG // 4
 # By then a worker that still answers has killed its command.
-_SECONDS_TO_END = SECONDS_TO_STOP + 2
+_TIME_TO_END = timedelta(seconds=SECONDS_TO_STOP + 2)
 _WATCH_SECONDS = 0.05
 
 
@@ -99,8 +100,9 @@ def kill_leftovers(folder: Path) -> bool:
 
     if not (pid := tail(folder / PID)):
         return False
-    worker = int(pid)
-    if not _has_had_its_time(folder):
+    worker, cancelled_at = int(pid), written_at(folder / CANCELLED)
+    is_overdue = cancelled_at and datetime.now(UTC) > cancelled_at + _TIME_TO_END
+    if not (is_overdue or (folder / EXIT_CODE).exists()):
         try:
             if _belongs(psutil.Process(worker), worker, folder):
                 return False
@@ -110,22 +112,19 @@ def kill_leftovers(folder: Path) -> bool:
             pass
     if tail(folder / EXIT_CODE) in ("0", "1") and not (folder / CANCELLED).exists():
         return False
-    killed = False
-    for each in psutil.pids():
-        with suppress(psutil.Error, OSError):
-            if _belongs(process := psutil.Process(each), worker, folder):
-                process.kill()
-                killed = True
-    return killed
+
+    def kill(pid: int) -> bool:
+        if is_the_jobs := _belongs(process := psutil.Process(pid), worker, folder):
+            process.kill()
+        return is_the_jobs
+
+    return any(for_processes(kill, psutil.pids()))
 
 
-def _has_had_its_time(folder: Path) -> bool:
-    """Whether the worker is finished, or was cancelled long enough ago."""
-    if (folder / EXIT_CODE).exists():
-        return True
+def written_at(file: Path) -> datetime | None:
     with suppress(FileNotFoundError):
-        return time.time() > (folder / CANCELLED).stat().st_mtime + _SECONDS_TO_END
-    return False
+        return datetime.fromtimestamp(file.stat().st_mtime, UTC)
+    return None
 
 
 def _belongs(process: psutil.Process, worker: int, folder: Path) -> bool:
@@ -135,10 +134,10 @@ def _belongs(process: psutil.Process, worker: int, folder: Path) -> bool:
     """
     if process.status() == "zombie":
         return False
-    if process.environ().get(EXECUTION_VARIABLE) == folder.name:
-        return True
-    lock = str((folder / LOCK).resolve())
-    return os.getsid(process.pid) == worker and any(file.path == lock for file in process.open_files())
+    return process.environ().get(EXECUTION_VARIABLE) == folder.name or (
+        os.getsid(process.pid) == worker
+        and str((folder / LOCK).resolve()) in (file.path for file in process.open_files())
+    )
 
 
 if __name__ == "__main__":
