@@ -56,7 +56,9 @@ def test_the_story_and_the_export_show_them_as_text(books):
     story = "\n".join(books.ledger.why("clips", "a").lines())
     assert "Output: gs://out/a/" in story
     assert 'Result: "=1+1 動"' in story
-    assert list(csv_lines(books.ledger.export("clips")))[1].endswith(',"""=1+1 動""",gs://out/a/,,,normal\r\n')
+    assert list(csv_lines(books.ledger.export("clips")))[1].endswith(
+        ',"""=1+1 動""",gs://out/a/,,,normal\r\n'
+    )
 
 
 def test_outputs_do_not_become_work_when_the_pattern_is_widened(books):

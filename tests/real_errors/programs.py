@@ -102,6 +102,21 @@ def check_schema(path):
     jsonschema.validate(json.loads(path.read_text()), {"properties": properties, "required": ["amount"]})
 
 
+def read_table(path):
+    from pyarrow import csv
+
+    names = csv.ReadOptions(column_names=["name", "amount"])
+    csv.read_csv(path, names, convert_options=csv.ConvertOptions(column_types={"amount": "int64"}))
+
+
+def reads(n, last):
+    return "@SQ\tSN:chr1\tLN:1000\n" + lines(n, "rN\t0\tchr1\t1\t0\t4M\t*\t0\t0\tACGT\tIIII", last)
+
+
+def messages(n, last):
+    return 'syntax = "proto3";\n' + lines(n, "// N", last)
+
+
 def python_package(name):
     return f"{sys.executable} -c \"import importlib.metadata as m; print('{name}', m.version('{name}'))\""
 
@@ -135,6 +150,7 @@ IMAGES = {
     "no size": lambda n, w: f"P5 0 {n} 255\n",
     "too wide": lambda n, w: f"P5 {20000 + 1111 * n} 2 255\n" + "a" * 60000,
 }
+PORTABLE_IMAGES = {"not an image": prose} | {kind: IMAGES[kind] for kind in ("empty", "cut short", "no size")}
 
 PROGRAMS = {
     "convert": Program(".pgm", ["/usr/bin/convert", "{path}", "{out}"], "/usr/bin/convert -version", IMAGES),
@@ -411,6 +427,7 @@ PROGRAMS = {
             "not UTF-8": lambda n, w: w.encode() + bytes([0xF8 + n]),
         },
     ),
+    # The rules were not made with the programs from here on in view.
     "zstd": Program(
         ".zst",
         ["zstd", "-t", "{path}"],
@@ -481,6 +498,83 @@ PROGRAMS = {
         ["qpdf", "{path}", "{out}"],
         "qpdf --version",
         {"not a pdf": prose, "no trailer": pdf, "no root": lambda n, w: pdf(n, w, "trailer<</Size 3>>\n")},
+    ),
+    "samtools": Program(
+        ".sam",
+        ["samtools", "view", "-b", "-o", "{out}", "{path}"],
+        "samtools --version | head -1",
+        {
+            "not a sam": prose,
+            "short quality": lambda n, w: reads(n, f"{w}\t0\tchr1\t1\t0\t4M\t*\t0\t0\tACGT\tII"),
+            "wrong cigar": lambda n, w: reads(n, f"{w}\t0\tchr1\t1\t0\t{n + 5}M\t*\t0\t0\tACGT\tIIII"),
+        },
+    ),
+    "gzip": Program(
+        ".gz",
+        ["gzip", "-t", "{path}"],
+        "gzip --version",
+        {
+            "not gzip": prose,
+            "cut short": lambda n, w: gzip.compress(noise(n))[: 500 + n],
+            "bad sum": lambda n, w: flipped(gzip.compress(noise(n)), -6),
+            "bad length": lambda n, w: flipped(gzip.compress(noise(n)), -2),
+        },
+    ),
+    "cjpeg": Program(".pgm", ["cjpeg", "-outfile", "{out}", "{path}"], "cjpeg -version", PORTABLE_IMAGES),
+    "make, Spanish": Program(
+        ".mk",
+        ["make", "-f", "{path}"],
+        "make --version",
+        {
+            "no rule": lambda n, w: lines(n, "# N", f"all: {w}.o"),
+            "no separator": lambda n, w: lines(n, "# N", f"all:\n  echo {w}"),
+            "failed recipe": lambda n, w: lines(n, "# N", f"{w}:\n\t@false"),
+            "recursive": lambda n, w: lines(n, "# N", f"{w} = $({w})\nall: $({w})"),
+        },
+        "es_ES.UTF-8",
+    ),
+    "protoc": Program(
+        ".proto",
+        ["protoc", "-I", "/", "-o", "{out}", "{path}"],
+        "protoc --version",
+        {
+            "unknown type": lambda n, w: messages(n, f"message A {{ {w} x = 1; }}"),
+            "number twice": lambda n, w: messages(
+                n, f"message A {{ bool {w} = {n + 1}; bool y = {n + 1}; }}"
+            ),
+            "no semicolon": lambda n, w: messages(n, f"message A {{ bool {w} = 1 }}"),
+            "no number": lambda n, w: messages(n, f"message A {{ bool {w}; }}"),
+        },
+    ),
+    "javac": Program(
+        ".java",
+        ["javac", "-J-XX:TieredStopAtLevel=1", "{path}"],
+        "javac -version",
+        {
+            "undeclared": lambda n, w: lines(n, "// N", f"class A {{ int x = {w}; }}"),
+            "wrong type": lambda n, w: lines(n, "// N", f'class A {{ int {w} = "{w}"; }}'),
+            "no semicolon": lambda n, w: lines(n, "// N", f"class A {{ int {w} = {n} }}"),
+        },
+    ),
+    "guile": Program(
+        ".scm",
+        ["guile", "--no-auto-compile", "{path}"],
+        "guile --version",
+        {
+            "unbound": lambda n, w: lines(n, "; N", f"(display {w})"),
+            "wrong type": lambda n, w: lines(n, "; N", f'(+ {n} "{w}")'),
+            "unclosed": lambda n, w: lines(n, "; N", f"(define ({w})"),
+        },
+    ),
+    "pyarrow": Program(
+        ".csv",
+        read_table,
+        python_package("pyarrow"),
+        {
+            "text": ROWS["text"],
+            "extra column": ROWS["extra column"],
+            "empty": lambda n, w: "",
+        },
     ),
 }
 
