@@ -18,7 +18,7 @@ from batchmap.host import Host
 from batchmap.limits import bare
 from batchmap.model import ANY_VERSION, Item, Mismatch, Page, Period, Run, Tick
 from batchmap.sources.archive import as_delay, as_folder, check_target
-from batchmap.sources.companions import checked_ready_when, ready_when_of
+from batchmap.sources.companions import checked_ready_when
 from batchmap.sources.patterns import (
     DATE_VARIABLE,
     TEMPLATE,
@@ -266,7 +266,7 @@ _NAMES_SHOWN = 5
 def explain_no_match(pattern: Pattern, nearby: Iterator[str]) -> str | None:
     keys = list(islice(nearby, _NAMES_SAMPLED))
     # Companions may well arrive first.
-    if not (keys := list(filterfalse(ready_when_of(pattern.ready_when).is_companion, keys))):
+    if not (keys := list(filterfalse(pattern.companions.is_companion, keys))):
         return None
     shown = ", ".join(keys[:_NAMES_SHOWN]) + (", …" if len(keys) > _NAMES_SHOWN else "")
     glob = pattern.glob.removesuffix("{,/**}")

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
 from batchmap.errors import ConfigError
-from batchmap.sources.companions import ready_when_of
+from batchmap.sources.companions import ReadyWhen, ready_when_of
 from batchmap.storage import checked, parse
 
 Glob = str | os.PathLike[str]
@@ -180,6 +180,10 @@ class Pattern:
         return cls(folder + slash, escape(name) + rest, tuple(exclude), ready_when=ready_when)
 
     @property
+    def companions(self) -> ReadyWhen:
+        return ready_when_of(self.ready_when)
+
+    @property
     def prefix(self) -> str:
         """What every match starts with."""
         return self.root + literal_start(self.glob)[0]
@@ -200,7 +204,7 @@ class Pattern:
             yield self.root + start
             may_end_in_a_name = "/" not in rest or rest.startswith("**")
             if self.ready_when and may_end_in_a_name:
-                yield from ready_when_of(self.ready_when).starts_of_companions(self.root + start)
+                yield from self.companions.starts_of_companions(self.root + start)
 
     @cached_property
     def _alternatives(self) -> list[str]:
@@ -241,7 +245,7 @@ class Pattern:
         """`wanted`, but also true for each name that resembles a companion."""
         if not self.ready_when:
             return wanted
-        resembles = ready_when_of(self.ready_when).resembles
+        resembles = self.companions.resembles
         return [is_wanted or resembles(name) for name, is_wanted in zip(names, wanted, strict=True)]
 
     def _select(self, names: list[str], root_length: int) -> list[object]:

@@ -1,4 +1,4 @@
-"""Finding the paths that match a pattern in a local tree, which may hold links and unreadable folders.
+"""Listing a tree folder by folder, on this machine or a server. It may hold links and unreadable folders.
 
 A folder that several paths lead to gives each of its files once. The real path comes first and then the
 oldest link, so adding a link never changes the key of a file that was already found. A link to a file counts
@@ -9,16 +9,41 @@ from __future__ import annotations
 
 import heapq
 import os
+import re
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import compress
+from itertools import islice
 from pathlib import Path
-from stat import S_ISDIR
+from stat import S_ISREG
 from typing import NamedTuple
 
-from batchmap.sources.companions import ready_when_of
+from batchmap.errors import Denied, NotThere
+from batchmap.model import Listed, Page
 from batchmap.sources.patterns import Pattern, levels, matcher
-from batchmap.storage.paths import NOT_THERE
+from batchmap.storage import is_local, parse
+from batchmap.storage.paths import NOT_THERE, explained, key_of, unless_not_there, version_of
+from batchmap.storage.place import Link, Scan, Storage
+from batchmap.text import printable
+
+_LONGEST_NAME = 300
+_SCANS_AT_ONCE = 16
+_PAGE_SIZE = 1000
+_LINKED_SORTED_AT_ONCE = 100_000
+_NOT_UTF8 = re.compile("[\\udc80-\\udcff]")
+# A year short of what a datetime holds, so that each can be shown in any time zone.
+_EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (2, 9999))
+
+
+def unlisted(key: str, cause: str) -> str:
+    """What the report says of an entry that a listing had to pass over."""
+    if len(key) > _LONGEST_NAME:
+        key = f"{key[: _LONGEST_NAME * 2 // 3]}…{key[-_LONGEST_NAME // 3 :]}"
+    return printable(f"Cannot list {key}: {cause}. Mend that, or leave it out with exclude=.")
 
 
 class _Folder(NamedTuple):
@@ -30,60 +55,67 @@ class _Folder(NamedTuple):
     reach: Reach
 
 
-class Walk:
-    """Trouble with the pattern's own folder raises. Any other goes to `pass_over`, and the walk goes on."""
+class Walk(ABC):
+    """Trouble with the pattern's own folder raises. Any other is `unlisted`, and the walk goes on."""
 
-    def __init__(self, pattern: Pattern, pass_over: Callable[[str, OSError], None]) -> None:
-        self._pattern = pattern
-        self._pass_over = pass_over
+    def __init__(self, pattern: Pattern, storage: Storage) -> None:
+        self._pattern, self._storage = pattern, storage
+        self._unlisted: list[str] = []
         self._links: list[_Folder] = []
         # By real path. A folder is scanned again only if another path to it lets the pattern select other names.
         self._visits: dict[str, tuple[tuple[Reach, str], ...]] = {}
 
-    def direct(self) -> Iterator[str]:
-        """Paths with no link to a folder in them, in key order."""
-        pattern = self._pattern
-        top = _Folder(0, pattern.root, _real(pattern.root), frozenset(), Reach.of(pattern))
-        if not pattern.is_literal:
-            yield from self._below(top, is_top=True)
-        # The pattern names one file or folder. Its parent is not scanned, since that need not be readable.
-        elif not Path(pattern.prefix).is_dir():
-            beside = ready_when_of(pattern.ready_when).companions_of(pattern.prefix)
-            paths = sorted({pattern.prefix, *beside})
-            yield from compress(paths, pattern.select(paths, len(pattern.root)))
-        elif place := self._enter(top, f"{pattern.prefix}/"):
-            yield from self._below(place._replace(real=_real(place.path)), is_top=True)
+    @abstractmethod
+    def _scan(self, folder: _Folder) -> Scan | None:
+        """None if the folder is passed over."""
 
-    def linked(self) -> Iterator[str]:
-        """After `direct`, the paths through links."""
+    @abstractmethod
+    def _page(self, paths: list[str]) -> Page: ...
+
+    def pages(self) -> Iterator[Page]:
+        """Each holds neighbouring keys, so that the ledger can compare it in one range scan."""
+        pattern, real = self._pattern, self._storage.real_folder
+        self._root = _Folder(0, pattern.root, real(pattern.root), frozenset(), Reach.of(pattern))
+        if not (pattern.is_literal and self._storage.is_folder(pattern.prefix)):
+            yield from self._pages_of(self._below(self._root))
+        # The folder around a named one is not scanned, since it need not be readable.
+        elif named := self._enter(self._root, pattern.folder):
+            yield from self._pages_of(self._below(named._replace(real=real(named.path))))
+        linked = self._linked()
+        while paths := sorted(islice(linked, _LINKED_SORTED_AT_ONCE)):
+            yield from self._pages_of(iter(paths))
+        if self._unlisted:
+            yield self._page([])._replace(unlisted=self._unlisted)
+
+    def _pages_of(self, paths: Iterator[str]) -> Iterator[Page]:
+        while some := list(islice(paths, _PAGE_SIZE)):
+            yield self._page(some)
+
+    def _linked(self) -> Iterator[str]:
         while self._links:
             yield from self._below(heapq.heappop(self._links))
 
-    def _below(self, top: _Folder, *, is_top: bool = False) -> Iterator[str]:
+    def _below(self, top: _Folder) -> Iterator[str]:
+        """Paths with no further link to a folder in them, in key order."""
         # Not recursion: a tree may be deeper than Python's stack.
-        stack = [self._contents(top, is_top)]
+        stack = [self._contents(top)]
         while stack:
             for entry in stack[-1]:
                 if isinstance(entry, str):
                     yield entry
                 else:
-                    stack.append(self._contents(entry, False))
+                    stack.append(self._contents(entry))
                     break
             else:
                 stack.pop()
 
-    def _contents(self, folder: _Folder, is_top: bool) -> Iterator[str | _Folder]:
+    def _contents(self, folder: _Folder) -> Iterator[str | _Folder]:
         visits = self._visits.get(folder.real, ())
-        if folder.real in folder.above or any(reach == folder.reach for reach, _ in visits):
-            return iter(())
-        try:
-            paths = self._scan(folder)
-        except OSError as error:
-            if is_top and not isinstance(error, FileNotFoundError):
-                raise OSError(error.errno, error.strerror, folder.path) from None
-            self._pass_over(folder.path, error)
+        is_known = folder.real in folder.above or any(reach == folder.reach for reach, _ in visits)
+        if is_known or (scan := self._scan(folder)) is None:
             return iter(())
         self._visits[folder.real] = (*visits, (folder.reach, folder.path))
+        paths = sorted(scan.paths + [link.path for link in scan.links if self._counts_as_file(folder, link)])
         select, root_length = self._pattern.select, len(self._pattern.root)
         wanted = select(paths, root_length)
         for _, earlier in visits:
@@ -96,42 +128,24 @@ class Walk:
         )
         return filter(None, found)
 
-    def _scan(self, folder: _Folder) -> list[str]:
-        """Its entries in key order, each folder with a final slash. Links to folders are kept for later."""
-        paths, start = [], folder.path
-        # The dot makes a folder whose entries cannot be looked at fail once, and not once for each.
-        with os.scandir(start + ".") as entries:
-            for entry in entries:
-                if not (entry.is_symlink() and self._keep_for_later(folder, start + entry.name)):
-                    paths.append(
-                        f"{start}{entry.name}/" if entry.is_dir(follow_symlinks=False) else start + entry.name
-                    )
-        paths.sort()
-        return paths
+    def _counts_as_file(self, parent: _Folder, link: Link) -> bool:
+        """A link to a folder is kept for later."""
+        if link.refusal:
+            if self._pattern.takes(link.path) or self._enter(parent, f"{link.path}/"):
+                self._pass_over(link.path, link.refusal)
+        elif not link.real.endswith("/"):
+            return not self._repeats_a_match(parent, link)
+        elif folder := self._enter(parent, f"{link.path}/"):
+            made = max(link.made, parent.linked_at)
+            heapq.heappush(self._links, folder._replace(linked_at=made, real=link.real))
+        return False
 
-    def _keep_for_later(self, parent: _Folder, link: str) -> bool:
-        """Whether the link is dealt with. Otherwise it counts as a file."""
-        try:
-            if not S_ISDIR(os.stat(link).st_mode):  # noqa: PTH116 - Path.is_dir hides some errors
-                return self._repeats_a_match(parent, link)
-            made = os.lstat(link).st_mtime_ns
-        except OSError as error:
-            # It may lead to a folder with matches. If nothing below it could match, it is tried as a file.
-            if hides_files := error.errno not in NOT_THERE and bool(self._enter(parent, f"{link}/")):
-                self._pass_over(link, error)
-            return hides_files
-        if folder := self._enter(parent, f"{link}/"):
-            folder = folder._replace(linked_at=max(made, parent.linked_at), real=_real(link))
-            heapq.heappush(self._links, folder)
-        return True
-
-    def _repeats_a_match(self, parent: _Folder, link: str) -> bool:
-        pattern, real = self._pattern, os.path.realpath(link)
-        places = ((parent.path, parent.real), (pattern.root, _real(pattern.root)))
-        paths = [path + real.removeprefix(start) for path, start in places if real.startswith(start)]
+    def _repeats_a_match(self, parent: _Folder, link: Link) -> bool:
+        around = (each for each in (parent, self._root) if link.real.startswith(each.real))
+        paths = [each.path + link.real.removeprefix(each.real) for each in around]
         # A companion is looked for under its own name, and is no item.
-        is_companion = any(map(ready_when_of(pattern.ready_when).resembles, [link, *paths]))
-        return not is_companion and any(map(pattern.takes, paths))
+        is_companion = any(map(self._pattern.companions.resembles, [link.path, *paths]))
+        return not is_companion and any(map(self._pattern.takes, paths))
 
     def _enter(self, parent: _Folder, path: str) -> _Folder | None:
         """None if nothing in that subfolder can match."""
@@ -140,9 +154,129 @@ class Walk:
         name = path[len(parent.path) : -1]
         return _Folder(parent.linked_at, path, f"{parent.real}{name}/", parent.above | {parent.real}, reach)
 
+    def _is_top(self, folder: _Folder) -> bool:
+        return folder.path in (self._pattern.root, self._pattern.folder)
 
-def _real(folder: str) -> str:
-    return os.path.realpath(folder).rstrip("/") + "/"
+    def _pass_over(self, path: str, cause: str) -> None:
+        self._unlisted.append(unlisted(key_of(path) if is_local(path) else path, cause))
+
+
+class LocalWalk(Walk):
+    """A scan gives only names, and just the files that are selected cost a `stat`."""
+
+    def pages(self) -> Iterator[Page]:
+        with explained("list the folder in Files()"):
+            _require_folder(self._pattern)
+            yield from super().pages()
+
+    def _scan(self, folder: _Folder) -> Scan | None:
+        if folder is self._root and self._pattern.is_literal:  # One file, whose folder need not be readable.
+            file = self._pattern.prefix
+            return Scan(list({file, *self._pattern.companions.companions_of(file)}))
+        try:
+            return self._storage.scan(folder.path)
+        except OSError as error:
+            if self._is_top(folder) and not isinstance(error, FileNotFoundError):
+                raise OSError(error.errno, error.strerror, folder.path) from None
+            self._pass_over_unless_gone(folder.path, error)
+        return None
+
+    def _page(self, paths: list[str]) -> Page:
+        stats = {}
+        for path in paths:
+            try:
+                stat = os.stat(path)  # noqa: PTH116 - a Path for each file would double the time
+            except OSError as error:
+                self._pass_over_unless_gone(path, error)
+                continue
+            if not S_ISREG(stat.st_mode):
+                continue
+            if _EARLIEST < stat.st_mtime < _LATEST:
+                stats[path if path.isascii() else key_of(path)] = stat
+            else:
+                self._pass_over(path, "its modification time is not a possible date")
+        versions = {key: version_of(stat) for key, stat in stats.items()}
+
+        def describe(key: str) -> Listed:
+            stat = stats[key]
+            return Listed(key, versions[key], stat.st_size, datetime.fromtimestamp(stat.st_mtime, UTC))
+
+        return Page(versions, describe)
+
+    def _pass_over_unless_gone(self, path: str, error: OSError) -> None:
+        if error.errno not in NOT_THERE:
+            self._pass_over(path, error.strerror or str(error))
+
+
+def _require_folder(pattern: Pattern) -> None:
+    place = Path(pattern.fixed_root or pattern.folder)
+    with unless_not_there(), suppress(ValueError):  # No path holds a NUL.
+        place.stat()
+        return
+    raise NotThere(f"The folder {place} does not exist. Correct the pattern in Files(), or create it.")
+
+
+class RemoteWalk(Walk):
+    """A scan costs round trips, so several at once run ahead of the walk. Each describes its files too."""
+
+    def __init__(self, pattern: Pattern, storage: Storage) -> None:
+        super().__init__(pattern, storage)
+        self._pool = ThreadPoolExecutor(_SCANS_AT_ONCE)
+        # By folder: its scan, and the `time.monotonic()` at which that ended.
+        self._ahead: dict[str, Future[tuple[Scan, float]]] = {}
+        self._files: dict[str, Listed] = {}
+        self._seen_at = 0.0
+
+    def pages(self) -> Iterator[Page]:
+        fixed_root = self._pattern.fixed_root
+        try:
+            with self._storage.serving("source", self._pattern.folder, "list"):
+                yield from super().pages()
+        except NotThere:
+            if fixed_root is None:
+                raise
+            # A day without files has no folder, which is no error if the folder before the template exists.
+            # There is none to check if the template also names the host.
+            if parse(fixed_root).bucket:
+                with self._storage.serving("source", fixed_root, "list"):
+                    self._storage.scan(fixed_root)
+        finally:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _scan(self, folder: _Folder) -> Scan | None:
+        try:
+            ahead = self._ahead.pop(folder.path, None)
+            scan, seen_at = ahead.result() if ahead else self._scan_ahead(folder)
+        except (NotThere, Denied) as error:
+            if self._is_top(folder):
+                raise
+            if isinstance(error, Denied):
+                self._pass_over(folder.path, "Permission denied")
+            return None
+        self._files.update(scan.files)
+        self._seen_at = max(self._seen_at, seen_at)
+        return scan
+
+    def _scan_ahead(self, folder: _Folder) -> tuple[Scan, float]:
+        with self._storage.serving("source", folder.path, "list"):
+            scan = self._storage.scan(folder.path)
+        for path in sorted(scan.paths):
+            if path[-1] == "/" and (inner := self._enter(folder, path)):
+                self._ahead[path] = self._pool.submit(self._scan_ahead, inner)
+        return scan, time.monotonic()
+
+    def _page(self, paths: list[str]) -> Page:
+        files = {path: self._files[path] for path in paths}
+        for path in list(filter(_NOT_UTF8.search, files)):
+            self._pass_over(files.pop(path).key, "its name is not valid UTF-8")
+        settled_at = self._seen_at + self._storage.time_step
+
+        def describe(key: str) -> Listed:
+            """Called for new versions only. It waits out the clock's step, so that a later write changes the version."""
+            time.sleep(max(0, settled_at - time.monotonic()))
+            return files[key]
+
+        return Page({key: file.version for key, file in files.items()}, describe)
 
 
 # The unmatched rest of each of a glob's alternatives, level by level.

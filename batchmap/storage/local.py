@@ -19,10 +19,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from stat import S_ISDIR
 from typing import TypeVar
 
 from batchmap.errors import Unreadable
 from batchmap.storage.paths import (
+    NOT_THERE,
     address_of,
     explained,
     is_taken,
@@ -31,7 +33,7 @@ from batchmap.storage.paths import (
     unless_not_there,
     version_of,
 )
-from batchmap.storage.place import OUTPUT_NOTES, Entry, Info, Mover, Purpose, Storage, VersionGone
+from batchmap.storage.place import OUTPUT_NOTES, Entry, Info, Link, Mover, Purpose, Scan, Storage, VersionGone
 
 _STAGING_VERBS = {"read": "read from", "write": "write to", "list": "list", "delete": "delete from"}
 # Starts the name of a folder that serves as a lock, where a file system has no hard links.
@@ -58,6 +60,32 @@ class LocalStorage(Storage):
         from batchmap.storage.local_moves import LocalMover
 
         return LocalMover()
+
+    # Listing.
+
+    def scan(self, folder: str) -> Scan:
+        paths, links = [], []
+        # The dot makes a folder whose entries cannot be looked at fail once, and not once for each.
+        with os.scandir(folder + ".") as entries:
+            for entry in entries:
+                if entry.is_symlink():
+                    links.append(self._followed(folder + entry.name))
+                else:
+                    paths.append(f"{folder}{entry.name}/" if entry.is_dir() else folder + entry.name)
+        return Scan(paths, list(filter(None, links)))
+
+    def _followed(self, link: str) -> Link | None:
+        try:
+            real = self.real_folder(link) if S_ISDIR(os.stat(link).st_mode) else os.path.realpath(link)
+            return Link(link, os.lstat(link).st_mtime_ns, real)
+        except OSError as error:
+            return None if error.errno in NOT_THERE else Link(link, refusal=error.strerror or str(error))
+
+    def is_folder(self, uri: str) -> bool:
+        return Path(uri).is_dir()
+
+    def real_folder(self, folder: str) -> str:
+        return os.path.realpath(folder).rstrip("/") + "/"
 
     # Reading.
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import errno
 import mimetypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -72,15 +72,25 @@ class Info(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A symbolic link that `scan` has found."""
+    """A symbolic link that `scan` has found. One that leads nowhere is left out."""
 
-    # Unix time.
-    made: float
-    address: str
-    # The path that it leads to, as `real_folder` spells paths.
-    real: str
-    # What is there, under the link's own address: a file, or a folder's address. None if that was refused.
-    target: Listed | str | None
+    path: str
+    # When it was made, in any unit.
+    made: int = 0
+    # Where it leads, as `real_folder` spells paths. A folder's ends in a slash.
+    real: str = ""
+    # Why it cannot be followed, if so.
+    refusal: str = ""
+
+
+class Scan(NamedTuple):
+    """What lies directly in one folder, in any order."""
+
+    # The addresses of all but links. A folder's ends in a slash.
+    paths: list[str]
+    links: Sequence[Link] = ()
+    # From a server: each file, and each link's file, by address.
+    files: Mapping[str, Listed] = {}
 
 
 class Entry(NamedTuple):
@@ -174,12 +184,13 @@ class Storage(ABC):
     def read_range(self, key: str, version: str, start: int, stop: int) -> bytes:
         """These bytes of exactly that version, which lie within it. Raises as `get` does."""
 
-    def scan(self, folder: str) -> Iterable[Listed | Link | str]:
-        """For a service that is listed folder by folder: the files directly in one, and its folders' addresses.
-
-        A folder's address ends in a slash. One that does not exist is an error, explained as `NotThere`.
-        """
+    def scan(self, folder: str) -> Scan:
+        """For a service that is listed folder by folder. One that does not exist is an error."""
         raise NotImplementedError
+
+    def is_folder(self, uri: str) -> bool:
+        """For such a service: whether a name is to be scanned, and not taken as one file."""
+        return not self.current(uri)
 
     def real_folder(self, folder: str) -> str:
         """For a service with links: the same text for every address of that folder. It ends in a slash."""

@@ -31,7 +31,7 @@ from batchmap.errors import (
 from batchmap.host import Host
 from batchmap.model import LOGIN_PREFIX, Listed
 from batchmap.storage import Access, parse
-from batchmap.storage.place import Info, Link, Purpose, Storage, VersionGone
+from batchmap.storage.place import Info, Link, Purpose, Scan, Storage, VersionGone
 
 try:
     import asyncssh
@@ -121,28 +121,35 @@ class SftpStorage(Storage):
     def real_folder(self, folder: str) -> str:
         return _text(self._ask(folder, lambda sftp: sftp.realpath(_path(folder)))).rstrip("/") + "/"
 
-    def scan(self, folder: str) -> list[Listed | Link | str]:
+    def scan(self, folder: str) -> Scan:
+        files: dict[str, Listed] = {}
+
         async def follow(sftp: asyncssh.SFTPClient, uri: str, made: int) -> Link | None:
             try:
                 target, real = _entry(uri, await sftp.stat(_path(uri))), await sftp.realpath(_path(uri))
             except _MISSING:
                 return None
             except (asyncssh.SFTPPermissionDenied, asyncssh.SFTPFailure):
-                return Link(made, uri, "", None)
+                return Link(uri, refusal="the link cannot be followed")
             self._heard_at = time.monotonic()
-            return Link(made, uri, _text(real), target) if target else None
+            if isinstance(target, Listed):
+                files[uri] = target
+                return Link(uri, made, _text(real))
+            return Link(uri, made, _text(real).rstrip("/") + "/") if target else None
 
-        async def entries(sftp: asyncssh.SFTPClient) -> list[Listed | Link | str]:
-            found, links = [], []
+        async def entries(sftp: asyncssh.SFTPClient) -> Scan:
+            found, links = [], {}
             # With the dot, a folder that can be read but not entered is refused. Without, it looks empty.
             async for each in sftp.scandir(_path(folder) + b"."):
                 self._heard_at, name = time.monotonic(), _text(each.filename)
                 if each.attrs.type == asyncssh.FILEXFER_TYPE_SYMLINK:
-                    links.append((folder + name, each.attrs.mtime or 0))
+                    links[folder + name] = each.attrs.mtime or 0
                 elif name not in (".", ".."):
                     found.append(_entry(folder + name, each.attrs))
-            followed = await asyncio.gather(*(follow(sftp, *link) for link in links))
-            return [each for each in (*found, *followed) if each]
+            files.update({each.key: each for each in found if isinstance(each, Listed)})
+            paths = [*files, *(each for each in found if isinstance(each, str))]
+            followed = await asyncio.gather(*(follow(sftp, *link) for link in links.items()))
+            return Scan(paths, list(filter(None, followed)), files)
 
         return self._ask(folder, entries)
 
