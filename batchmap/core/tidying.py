@@ -18,10 +18,8 @@ from batchmap.model import Run
 from batchmap.policy.needs import Hold
 from batchmap.sources.archive import check_move
 from batchmap.storage import is_local, service_of
-from batchmap.storage.moves import Chore, Retained
-from batchmap.storage.paths import address_of
-from batchmap.storage.place import Mover, Storage
-from batchmap.storage.same_file import may_be_unmounted
+from batchmap.storage.paths import address_of, may_be_unmounted
+from batchmap.storage.place import Chore, Mover, Retained, Storage
 from batchmap.text import count, printable
 from batchmap.worker.earlier_outputs import FOLDER_MARK
 
@@ -138,7 +136,7 @@ class Tidier:
     def _tidy(self, turn: Round, outputs: dict[str, str], mover: Mover, chore: Chore) -> ChoreEnding:
         if chore.target is None:
             self._require(outputs, mover, chore)
-            place, kind = None, mover.delete(chore) and "deleted"
+            place, kind = None, mover.remove_version(chore) and "deleted"
         else:
             check_move(turn.source, chore.key, chore.target)
             kind = bool(place := mover.move(chore)) and "moved"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from batchmap.clouds.background import in_background
+from batchmap.clouds import in_background
 from batchmap.clouds.gcp import GoogleAccess
 from batchmap.clouds.pubsub import MOST_A_PULL, Message, Subscription, Unanswered
 from batchmap.core.binding import OwnFiles, Settings

@@ -15,8 +15,7 @@ from batchmap.model import UNVERSIONED, maker_of
 from batchmap.sources.companions import ReadyWhen, ready_when_of
 from batchmap.sources.patterns import TEMPLATE, Pattern, is_scrap, matcher
 from batchmap.storage import is_local
-from batchmap.storage.paths import address_of
-from batchmap.storage.same_file import spellings_below
+from batchmap.storage.paths import address_of, spellings_below
 
 # In a shape, each stands for a name or part of one that changes from run to run.
 ANY_DATE, ANY_TEXT = "<date>", "<text>"

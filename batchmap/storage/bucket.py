@@ -1,17 +1,22 @@
-"""What Cloud Storage and S3 have in common: listing by prefix, the wording of errors, and moving."""
+"""What Cloud Storage and S3 have in common: listing by prefix, checksums, the wording of errors, and moving."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import zlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar
+
+import google_crc32c
 
 from batchmap.errors import ConfigError, Unavailable
 from batchmap.model import Listed
 from batchmap.storage import parse
-from batchmap.storage.moves import Chore
-from batchmap.storage.place import Entry, Info, Mover, Purpose, Storage
+from batchmap.storage.place import Chore, Entry, Info, Mover, Purpose, Storage
 
 # A file of this size is sent in slices, over several connections. The few extra requests then do not show.
 LARGE = 64 << 20
@@ -55,7 +60,38 @@ def split(uri: str) -> tuple[str, str]:
     return (address := parse(uri)).bucket, address.name
 
 
-class BucketStorage(Storage):
+class Checksum:
+    """The stored checksum of a whole object, in base 64, and that of the bytes seen so far."""
+
+    # Without its C extension, CRC32C would be far slower than the network.
+    ALGORITHMS = ("crc32", "sha1", "sha256", *(["crc32c"] if google_crc32c.implementation == "c" else []))
+
+    def __init__(self, algorithm: str, stored: str = "") -> None:
+        self.stored = stored
+        self._hash = hashlib.new(algorithm, usedforsecurity=False) if algorithm.startswith("sha") else None
+        self._is_crc32c = algorithm == "crc32c"
+        self._crc = 0
+
+    def of_file(self, path: Path) -> str:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                self.update(chunk)
+        return self.so_far()
+
+    def update(self, data: bytes) -> None:
+        if self._hash:
+            self._hash.update(data)
+        elif self._is_crc32c:
+            self._crc = google_crc32c.extend(self._crc, data)
+        else:
+            self._crc = zlib.crc32(data, self._crc)
+
+    def so_far(self) -> str:
+        digest = self._hash.digest() if self._hash else self._crc.to_bytes(4)
+        return base64.b64encode(digest).decode()
+
+
+class BucketStorage(Storage, Mover):
     # The field of a `RawEntry` that holds the object's name.
     name_field: ClassVar[str]
 
@@ -87,14 +123,6 @@ class BucketStorage(Storage):
     def finish_copy(self, chore: Chore, target: str) -> None:
         """Give the copy what it could not have from the start. An earlier try may have made it."""
 
-    @abstractmethod
-    def remove_version(self, chore: Chore) -> bool:
-        """As `Mover.delete`."""
-
-    @abstractmethod
-    def check(self, folder: str, purpose: Purpose) -> None:
-        """As `Mover.check`."""
-
     def entries(self, folder: str) -> dict[str, Entry]:
         base = folder.removesuffix(parse(folder).name)
         files = (
@@ -111,46 +139,31 @@ class BucketStorage(Storage):
 
     def mover(self) -> Mover:
         self.connect()
-        return BucketMover(self)
-
-
-class BucketMover(NamedTuple):
-    """A copy that replaces nothing, and then a deletion of only the version that was copied."""
-
-    storage: BucketStorage
+        return self
 
     def move(self, chore: Chore) -> str | None:
-        return self._move(chore, self.storage.original(chore))
-
-    def delete(self, chore: Chore) -> bool:
-        return self.storage.remove_version(chore)
+        """A copy that replaces nothing, and then a deletion of only the version that was copied."""
+        return self._move(chore, self.original(chore))
 
     def abandon(self, chore: Chore) -> str | None:
         # A bucket has nothing to put back, and a refusal may be the very reason why tidying was turned off.
         with suppress(ConfigError):
-            return self._move(chore, None) if chore.target and not self.storage.original(chore) else None
+            return self._move(chore, None) if chore.target and not self.original(chore) else None
         return None
 
-    def check(self, folder: str, purpose: Purpose) -> None:
-        with self.storage.serving(purpose, folder):
-            self.storage.check(folder, purpose)
-
     def _move(self, chore: Chore, original: Info | None) -> str | None:
-        storage = self.storage
         for target in chore.places():
-            with storage.serving("archive", target):
-                if original and storage.copy(
-                    chore, original, target, {**original.labels, _MOVED: chore.mark}
-                ):
+            with self.serving("archive", target):
+                if original and self.copy(chore, original, target, {**original.labels, _MOVED: chore.mark}):
                     break
-                found = storage.stat(target)
+                found = self.stat(target)
             if found is None:
-                if original and storage.original(chore):
+                if original and self.original(chore):
                     raise Unavailable(f"Cannot move {chore.key} just now: {target} came and went.")
                 return None
             if (found.labels.get(_MOVED), found.size) == (chore.mark, chore.size):
                 break
         if original:
-            storage.finish_copy(chore, target)
-            storage.remove_version(chore)
+            self.finish_copy(chore, target)
+            self.remove_version(chore)
         return target

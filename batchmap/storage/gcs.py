@@ -36,8 +36,7 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 from google.resumable_media import DataCorruption, InvalidResponse
 
 from batchmap.chunks import chunks
-from batchmap.clouds import commands
-from batchmap.clouds.background import in_background
+from batchmap.clouds import commands, in_background
 from batchmap.clouds.gcp import BILLING_ROLE, REQUEST_TIMEOUT, GoogleAccess, billing_project, explained
 from batchmap.errors import ConfigError, Denied, Unreadable
 from batchmap.model import Listed
@@ -47,13 +46,21 @@ from batchmap.storage.bucket import (
     NEEDS_CUSTOMER_KEY,
     SLICES_AT_ONCE,
     BucketStorage,
+    Checksum,
     RawEntry,
     split,
     words_for,
 )
-from batchmap.storage.checksums import Checksum
-from batchmap.storage.moves import Chore, Retained
-from batchmap.storage.place import OUTPUT_NOTES, Info, Purpose, VersionGone, content_type, corrupt
+from batchmap.storage.place import (
+    OUTPUT_NOTES,
+    Chore,
+    Info,
+    Purpose,
+    Retained,
+    VersionGone,
+    content_type,
+    corrupt,
+)
 
 log = logging.getLogger(__name__)
 
@@ -422,9 +429,10 @@ class GcsStorage(BucketStorage):
 
     def check(self, folder: str, purpose: Purpose) -> None:
         needed = ["storage.objects.get", f"storage.objects.{'create' if purpose == 'archive' else 'delete'}"]
-        granted = self.bucket(split(folder)[0]).test_iam_permissions(needed, retry=RETRY)
-        if lacking := set(needed) - set(granted):
-            raise Forbidden(f"The caller lacks {', '.join(sorted(lacking))}.")
+        with self.serving(purpose, folder):
+            granted = self.bucket(split(folder)[0]).test_iam_permissions(needed, retry=RETRY)
+            if lacking := set(needed) - set(granted):
+                raise Forbidden(f"The caller lacks {', '.join(sorted(lacking))}.")
 
 
 def _any_appendable(entries: list[RawEntry]) -> bool:

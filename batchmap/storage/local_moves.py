@@ -20,9 +20,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from batchmap.errors import ConfigError, Unavailable
-from batchmap.storage.moves import Chore
 from batchmap.storage.paths import explained, is_taken, key_of, path_of, unless_not_there, version_of
-from batchmap.storage.place import Purpose
+from batchmap.storage.place import Chore, Mover, Purpose
 
 # Listings pass over these names.
 _HIDDEN = ".batchmap-moving-"
@@ -31,7 +30,7 @@ _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 
 
-class LocalMover:
+class LocalMover(Mover):
     def move(self, chore: Chore) -> str | None:
         assert chore.target
         draft = _draft_of(chore)
@@ -62,7 +61,7 @@ class LocalMover:
             finally:
                 draft.unlink(missing_ok=True)
 
-    def delete(self, chore: Chore) -> bool:
+    def remove_version(self, chore: Chore) -> bool:
         with explained(f"delete {chore.key}"), _Original(chore) as original:
             if not original.is_there:
                 path = path_of(chore.key)

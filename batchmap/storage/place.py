@@ -8,7 +8,10 @@ A service that lists by prefix and can be written to starts from `BucketStorage`
 from __future__ import annotations
 
 import errno
+import hashlib
+import itertools
 import mimetypes
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -16,14 +19,13 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
-from batchmap.errors import Unreadable
+from batchmap.errors import BatchmapError, Unreadable
 from batchmap.storage import Ability, Access, refusal, service_of
 from batchmap.storage.paths import LONGEST_NAME
 
 if TYPE_CHECKING:
     from batchmap.model import Listed
-    from batchmap.storage.checksums import Checksum
-    from batchmap.storage.moves import Chore
+    from batchmap.storage.bucket import Checksum
 
 # The hidden folder under an output's root, for drafts and, on a disk, labels.
 OUTPUT_NOTES = ".batchmap-outputs"
@@ -116,18 +118,54 @@ class StagingStorage(Protocol):
         """Where an emptied folder would stay behind. One that holds files is left alone."""
 
 
-class Mover(Protocol):
+class Retained(BatchmapError):
+    """A retention policy or a hold keeps one file from being replaced, moved or deleted. No permission would help."""
+
+
+class Chore(NamedTuple):
+    """One finished version to move or delete."""
+
+    id: int
+    key: str
+    version: str
+    size: int
+    # None to delete it.
+    target: str | None
+    # An earlier try may have got some of the way, or all of it.
+    resumed: bool = False
+
+    @property
+    def mark(self) -> str:
+        return hashlib.sha256(f"{self.key}\n{self.version}".encode()).hexdigest()[:32]
+
+    def places(self) -> Iterator[str]:
+        """The target, and then other names for when a different file has it. Each try gets the same ones."""
+        assert self.target
+        yield self.target
+        folder, _, name = self.target.rpartition("/")
+        stem, suffix = os.path.splitext(name)  # noqa: PTH122 - an object's name is no path
+        for number in itertools.count(1):
+            ending = f".{self.mark[:8]}{f'-{number}' if number > 1 else ''}{suffix}"
+            room = max(LONGEST_NAME - len(os.fsencode(ending)), 0)
+            yield f"{folder}/{os.fsencode(stem)[:room].decode(errors='ignore')}{ending}"
+
+
+class Mover(ABC):
     """What tidying asks of a service, from many threads. Any step may be repeated, or be the last before a crash."""
 
+    @abstractmethod
     def move(self, chore: Chore) -> str | None:
         """Where that version now is. None if it was deleted or replaced before it could be moved."""
 
-    def delete(self, chore: Chore) -> bool:
+    @abstractmethod
+    def remove_version(self, chore: Chore) -> bool:
         """False if that version was not there."""
 
+    @abstractmethod
     def abandon(self, chore: Chore) -> str | None:
         """Leave the file in its place, after a try that was cut short. If it had already moved, say where."""
 
+    @abstractmethod
     def check(self, folder: str, purpose: Purpose) -> None:
         """Raises unless files may be removed from there or, for "archive", put there. It changes nothing."""
 

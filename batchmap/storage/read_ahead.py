@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from batchmap.clouds import in_background
 from batchmap.errors import Unavailable
 from batchmap.storage.place import Storage, corrupt
 
@@ -27,10 +28,10 @@ class _Piece:
     start: int
     stop: int
     streak: int  # how many bytes before it were requested without a gap
+    data: Future[bytes]  # its failure matters only if a reader comes to this piece
     was_read: bool = False
     was_read_to_its_end: bool = False
     used_at: int = 0  # the total of bytes requested when it was last used
-    data: Future[bytes] = field(default_factory=Future)
 
     @property
     def size(self) -> int:
@@ -124,24 +125,18 @@ class ReadAhead:
         size = min(max(streak, position - start + wanted), _LARGEST_PIECE)
         later = [piece.start for piece in self._own() if piece.start > start]
         stop = min(start + size + -size % _SMALLEST_PIECE, self.size, *later)
-        piece = _Piece(self, start, stop, streak)
+        piece = _Piece(self, start, stop, streak, in_background(lambda: self._fetch(start, stop)))
         self._recent.add(piece)
-        # A daemon, so that SIGTERM need not wait for it.
-        threading.Thread(target=self._fetch, args=[piece], daemon=True).start()
         return piece
 
-    def _fetch(self, piece: _Piece) -> None:
-        try:
-            with self._storage.serving("source", self._key):
-                data = self._storage.read_range(self._key, self._version, piece.start, piece.stop)
-            if len(data) != piece.size:
-                raise Unavailable(
-                    f"Cannot read {self._key} just now: storage sent {len(data)} bytes "
-                    f"of a range of {piece.size}."
-                )
-            piece.data.set_result(data)
-        except Exception as error:  # It matters only if a reader comes to this piece.
-            piece.data.set_exception(error)
+    def _fetch(self, start: int, stop: int) -> bytes:
+        with self._storage.serving("source", self._key):
+            data = self._storage.read_range(self._key, self._version, start, stop)
+        if len(data) != stop - start:
+            raise Unavailable(
+                f"Cannot read {self._key} just now: storage sent {len(data)} bytes of a range of {stop - start}."
+            )
+        return data
 
     def _check(self, start: int, data: bytes) -> None:
         """The checksum is of the whole file, so it is compared when all has been read in order."""

@@ -27,13 +27,12 @@ from batchmap.storage.bucket import (
     NEEDS_CUSTOMER_KEY,
     SLICES_AT_ONCE,
     BucketStorage,
+    Checksum,
     RawEntry,
     split,
     words_for,
 )
-from batchmap.storage.checksums import Checksum
-from batchmap.storage.moves import Chore
-from batchmap.storage.place import Info, Mover, Purpose, VersionGone, content_type, corrupt
+from batchmap.storage.place import Chore, Info, Mover, Purpose, VersionGone, content_type, corrupt
 
 _READ = ("s3:ListBucket", "s3:GetObject")
 _WRITE = (*_READ, "s3:PutObject", "s3:DeleteObject")
@@ -370,11 +369,12 @@ class S3Storage(BucketStorage):
     def check(self, folder: str, purpose: Purpose) -> None:
         """S3 checks the permission first. The condition then fails, so nothing changes."""
         unused = f"{folder.rstrip('/')}/batchmap-doctor-{secrets.token_hex(8)}"
-        request = self.client.put_object if purpose == "archive" else self.client.delete_object
-        with ignoring(*_NOT_THAT_VERSION):
-            request(**address(unused), IfMatch=_NO_ETAG)
-        if purpose == "archive":
-            self.stat(unused)
+        with self.serving(purpose, folder):
+            request = self.client.put_object if purpose == "archive" else self.client.delete_object
+            with ignoring(*_NOT_THAT_VERSION):
+                request(**address(unused), IfMatch=_NO_ETAG)
+            if purpose == "archive":
+                self.stat(unused)
 
 
 def _sending_if_match(client: Any) -> Any:

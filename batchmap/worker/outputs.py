@@ -23,9 +23,8 @@ from batchmap.model import UNVERSIONED, Item
 from batchmap.protocol.staging import Manifest
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage import is_local
-from batchmap.storage.paths import address_of, key_of
+from batchmap.storage.paths import address_of, key_of, spellings_below
 from batchmap.storage.place import OutputStore
-from batchmap.storage.same_file import spellings_below
 from batchmap.worker.addresses import Output, check_storable, scratch_name
 from batchmap.worker.downloads import bytes_in
 from batchmap.worker.earlier_outputs import FOLDER_MARK

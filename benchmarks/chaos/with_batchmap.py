@@ -46,7 +46,7 @@ KILL_POINTS = {
     "commit": {"settling.settle": _BOTH},
     "clean-up": {"GcsStorage.remove": range(4), "GcsStorage._delete_batch": _BOTH, "mark_cleared": _BOTH},
     "handing on": {"Steps.collect": range(6), "Ledger.results": _BOTH},
-    "tidying": {"BucketMover.move": range(200), "tidying.take": _BOTH, "tidying.record": _BOTH},
+    "tidying": {"BucketStorage.move": range(200), "tidying.take": _BOTH, "tidying.record": _BOTH},
 }
 _CONSUMERS: Consumers = {"finished": None, "load": ["finished"]}
 

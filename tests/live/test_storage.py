@@ -7,7 +7,7 @@ import pytest
 
 from batchmap.storage import storage_for
 from batchmap.storage.bucket import LARGE
-from batchmap.storage.moves import Chore, Retained
+from batchmap.storage.place import Chore, Retained
 from tests.storage import test_conformance
 from tests.storage.test_conformance import Place, storage, upload  # noqa: F401 - a fixture
 
@@ -52,7 +52,7 @@ def test_a_hold_refuses_a_deletion_and_shows_in_the_metadata(place):
     blob.patch()
     try:
         with pytest.raises(Retained, match="temporary hold"):
-            service.mover().delete(Chore(1, file.key, file.version, file.size, None))
+            service.mover().remove_version(Chore(1, file.key, file.version, file.size, None))
     finally:
         if blob.exists():
             blob.temporary_hold = False

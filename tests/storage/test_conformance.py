@@ -13,8 +13,7 @@ from batchmap import ConfigError, Files, PubSub
 from batchmap.errors import NotThere
 from batchmap.host import Host
 from batchmap.storage import SERVICES, service_of, storage_for
-from batchmap.storage.moves import Chore
-from batchmap.storage.place import VersionGone
+from batchmap.storage.place import Chore, VersionGone
 from batchmap.storage.read_ahead import ReadAhead, Recent
 from batchmap.worker.addresses import Output
 from tests.sources.test_files import listing
@@ -194,9 +193,9 @@ def test_only_the_finished_version_is_moved_or_deleted(place, storage):
     old, new = upload(place, "a.mp4", b"first"), upload(place, "a.mp4", b"the second")
     mover = storage.mover()
     assert mover.move(Chore(1, old.key, old.version, old.size, f"{place.root}old/a.mp4")) is None
-    assert not mover.delete(Chore(1, old.key, old.version, old.size, None))
+    assert not mover.remove_version(Chore(1, old.key, old.version, old.size, None))
     assert listing(Files(place.root)) == [new]
-    assert mover.delete(Chore(2, new.key, new.version, new.size, None))
+    assert mover.remove_version(Chore(2, new.key, new.version, new.size, None))
     assert listing(Files(place.root)) == []
 
 

@@ -11,7 +11,7 @@ from batchmap import Files
 from batchmap.errors import Denied, NotThere, Unreadable
 from batchmap.storage import storage_for
 from batchmap.storage.bucket import LARGE, SLICES_AT_ONCE
-from batchmap.storage.moves import Retained
+from batchmap.storage.place import Retained
 from batchmap.testing import FakeAws, FakeGcs
 from batchmap.testing.http import Fault
 from tests.sources.test_files import listing

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from batchmap.storage.local_moves import LocalMover, _rename_unless_taken
-from batchmap.storage.moves import Chore
 from batchmap.storage.paths import version_of
+from batchmap.storage.place import Chore
 
 
 def contents(folder):
@@ -23,7 +23,7 @@ def hide(chore):
     return Path(chore.key).rename(Path(chore.key).with_name(f".batchmap-moving-{chore.mark}"))
 
 
-@pytest.mark.parametrize("step", [LocalMover.move, LocalMover.delete, LocalMover.abandon])
+@pytest.mark.parametrize("step", [LocalMover.move, LocalMover.remove_version, LocalMover.abandon])
 @pytest.mark.parametrize("later", [[], ["the very last"]])
 def test_a_newer_version_that_was_hidden_comes_back(chore, tmp_path, step, later):
     hide(chore).write_text("the second")

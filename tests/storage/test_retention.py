@@ -6,7 +6,7 @@ from batchmap import Files, InTask, Ledger, Pipeline
 from batchmap.errors import Denied
 from batchmap.records.checks import Result
 from batchmap.storage import storage_for
-from batchmap.storage.moves import Chore, Retained
+from batchmap.storage.place import Chore, Retained
 
 
 @pytest.fixture(params=["retention policy", "temporary hold"])
@@ -67,8 +67,8 @@ def test_a_deletion_names_what_refused_it(gcs, keep, cause):
     mover = storage_for(chore.key).mover()
     keep(chore.key)
     with pytest.raises(Retained, match=cause):
-        mover.delete(chore)
+        mover.remove_version(chore)
     keep(chore.key, False)
     gcs.fail("delete", status=403)
     with pytest.raises(Denied, match="objectUser"):
-        mover.delete(chore)
+        mover.remove_version(chore)

@@ -23,7 +23,7 @@ from batchmap.policy.needs import NO_TROUBLE, Hold, Need
 from batchmap.sources.archive import SHORTEST_WAIT, example_keys
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage import is_local
-from batchmap.storage.same_file import is_same_file, spellings_below
+from batchmap.storage.paths import is_same_file, spellings_below
 
 # How long a file that ran with a borrowed companion is kept for its own to arrive.
 _TIME_FOR_A_COMPANION = timedelta(days=1)

@@ -34,7 +34,7 @@ from batchmap.ledger.work.listings import (
 )
 from batchmap.model import Listed, Priority, Reason, State, maker_of
 from batchmap.policy.new_versions import after_new_version, inherited_priority
-from batchmap.storage.same_file import changed_at
+from batchmap.storage.paths import changed_at
 
 _OWN_OUTPUT = {
     "state": State.SKIPPED,

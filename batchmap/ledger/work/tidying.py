@@ -42,8 +42,8 @@ from batchmap.model import PATIENCE, Doubt, Run, State
 from batchmap.policy.needs import Hold
 from batchmap.sources.archive import target_of
 from batchmap.sources.spec import SourceSpec
-from batchmap.storage.moves import Chore, Retained
 from batchmap.storage.paths import key_of
+from batchmap.storage.place import Chore, Retained
 from batchmap.text import storable
 
 # Few enough that the pipeline's lock is soon free again.
