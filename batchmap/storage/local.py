@@ -196,7 +196,14 @@ class LocalStorage(Storage):
             return True
 
     def below(self, folder: str) -> list[str]:
-        return [str(Path(parent, name)) for parent, _, names in os.walk(folder) for name in names]
+        def refuse(error: OSError) -> None:
+            """Or a folder that cannot be read would pass for an empty one."""
+            if error.errno not in NOT_THERE:
+                raise error
+
+        return [
+            str(Path(parent, name)) for parent, _, names in os.walk(folder, onerror=refuse) for name in names
+        ]
 
     def remove(self, uri: str, root: str) -> None:
         with _lock(root):

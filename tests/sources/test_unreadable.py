@@ -12,6 +12,7 @@ from batchmap.model import Item
 from batchmap.storage import storage_for
 from batchmap.testing import FakeAws
 from tests.sources.test_files import listing
+from tests.support.unprivileged import run_python
 
 
 @pytest.fixture(params=["gs", "s3"])
@@ -77,6 +78,23 @@ def test_a_link_to_itself_is_not_there(tmp_path):
     (path := tmp_path / "a").symlink_to("a")
     assert not storage_for(str(path)).has(str(path), "1-1")
     assert storage_for(str(path)).fetch(str(path), "1-1", tmp_path) is None
+
+
+def test_an_output_folder_with_a_closed_subfolder_is_not_taken_for_a_smaller_one(tmp_path):
+    (closed := tmp_path / "closed").mkdir(mode=0)
+    script = """
+import sys
+from batchmap.errors import Denied
+from batchmap.storage import storage_for
+try:
+    print(storage_for(sys.argv[1]).outputs(sys.argv[1]).below(sys.argv[1]))
+except Denied as error:
+    print(error)
+"""
+    try:
+        assert f"Permission denied ({closed})" in run_python(script, f"{tmp_path}/")
+    finally:
+        closed.chmod(0o700)
 
 
 def test_an_s3_name_that_no_database_takes_is_named(aws):
