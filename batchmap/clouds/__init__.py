@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
-    """A request that its caller may stop waiting for. Not in an executor, whose threads keep the process from ending."""
+    """A request that its caller may stop waiting for. An executor's threads would keep the process from ending."""
     outcome: Future[T] = Future()
 
     def run() -> None:

@@ -18,8 +18,9 @@ from batchmap.ledger.work.periods import periods_that_may_hold
 from batchmap.model import Discovery, Period
 from batchmap.policy.events import Relist
 from batchmap.policy.waking import Cause
+from batchmap.sources.files import Files
 from batchmap.sources.patterns import Pattern
-from batchmap.sources.pubsub import Announcing, version_in
+from batchmap.sources.pubsub import version_in
 from batchmap.storage import parse
 from batchmap.text import count
 
@@ -37,7 +38,7 @@ _BRIEFLY, _MANY = 5.0, 10
 class Announcements:
     """Rechecks the names that were announced or are due, and lists everything when that is due."""
 
-    def __init__(self, discoverer: Discoverer, source: Announcing) -> None:
+    def __init__(self, discoverer: Discoverer, source: Files) -> None:
         self._discoverer, self._source, self._host = discoverer, source, discoverer.host
         self._ledger, self._listing = discoverer.ledger, discoverer.listing
         self._read_names = source.looker(self._host)

@@ -40,7 +40,7 @@ from batchmap.policy.definition import Capacity
 from batchmap.policy.packing import USABLE_SHARE
 from batchmap.records.rows import Finished
 from batchmap.report import Report
-from batchmap.sources.pubsub import Announcing
+from batchmap.sources.files import Files
 from batchmap.sources.results import Results
 from batchmap.text import count, unquoted
 
@@ -81,7 +81,7 @@ class Steps(BoundPipeline):
                 return read_results(self.ledger, self.begin_discovery(run).listing)
             discoverer = self.begin_discovery(run)
             if fetched is None and self.definition.source.subscription:
-                return Announcements(discoverer, cast(Announcing, self.pipeline.source)).run()
+                return Announcements(discoverer, cast(Files, self.pipeline.source)).run()
             return discoverer.run(fetched or self.pipeline.source)
 
     def begin_discovery(self, run: Run | None) -> Discoverer:

@@ -74,8 +74,7 @@ def check_target(spec: SourceSpec, *, follow_links: bool) -> None:
             f"move_to= is {folder}, and files cannot be moved there from {spec}. "
             "Both must be in Cloud Storage, both in S3, or both local."
         )
-    for key in example_keys(spec):
-        address = _address(spec, key)
+    for address in (str(target_of(spec, key)) for key in example_keys(spec)):
         if (
             spec.would_select(address, through_mounts=False)
             if follow_links
@@ -85,7 +84,7 @@ def check_target(spec: SourceSpec, *, follow_links: bool) -> None:
 
 
 def target_of(spec: SourceSpec, key: str) -> str | None:
-    return _address(spec, key) if spec.move_to else None
+    return f"{spec.move_to.rstrip('/')}/{spec.relative(key)}" if spec.move_to else None
 
 
 def check_move(spec: SourceSpec, key: str, target: str) -> None:
@@ -100,10 +99,6 @@ def check_move(spec: SourceSpec, key: str, target: str) -> None:
     is_link = is_local(target) and Path(target).is_symlink()  # A move never writes through a link.
     if is_archived or (spec.selects(target, "any", "") if is_link else spec.would_select(target)):
         raise _inside(spec)
-
-
-def _address(spec: SourceSpec, key: str) -> str:
-    return f"{str(spec.move_to).rstrip('/')}/{spec.relative(key)}"
 
 
 def example_keys(spec: SourceSpec) -> Iterator[str]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from batchmap.clouds.aws import AwsAccess
@@ -18,6 +18,7 @@ from batchmap.host import Host
 from batchmap.limits import bare
 from batchmap.model import ANY_VERSION, Item, Mismatch, Page, Period, Run, Tick
 from batchmap.sources.archive import as_delay, as_folder, check_target
+from batchmap.sources.base import Source
 from batchmap.sources.companions import checked_ready_when
 from batchmap.sources.patterns import (
     DATE_VARIABLE,
@@ -29,7 +30,7 @@ from batchmap.sources.patterns import (
     refuse_missing_name,
     unescape,
 )
-from batchmap.sources.pubsub import PubSub, checked_events, key_in
+from batchmap.sources.pubsub import PubSub, key_in
 from batchmap.sources.spec import SourceSpec
 from batchmap.storage import GCS, LOCAL, UNKNOWN, checked, parse, service_of, storage_for
 from batchmap.text import printable, unquoted
@@ -44,9 +45,10 @@ log = logging.getLogger(__name__)
 
 # Seconds for which an upload may stall and still go on, where the service shows it as a whole file.
 _LONGEST_PAUSE = 300.0
+_NAMES_SHOWN = 5
 
 
-class Files:
+class Files(Source):
     """Files in Cloud Storage, S3, an SFTP server or a local folder that match a glob.
 
     Args:
@@ -73,8 +75,6 @@ class Files:
         conn_id: The Airflow connection that holds the login for an `sftp://` pattern.
         endpoint: Another address for the storage service, such as a fake's.
     """
-
-    keys: list[str] | None = None
 
     def __init__(
         self,
@@ -105,7 +105,11 @@ class Files:
         self.min_age = None if min_age is None else parse_duration(min_age, "min_age=").total_seconds()
         self.ready_when = checked_ready_when(ready_when, self.pattern)
         self.on_overwrite = on_overwrite
-        self.events = checked_events(events)
+        if not isinstance(events, PubSub | None):
+            raise ConfigError(
+                f"events= is {events!r}. Use PubSub('projects/my-project/subscriptions/uploads'), from batchmap."
+            )
+        self.events = events
         self.requester_pays = checked_payer(requester_pays, self.pattern)
         self.move_to, self.delete_after = as_folder(move_to), as_delay(delete_after)
         self.conn_id = conn_id
@@ -174,11 +178,14 @@ class Files:
         )
 
     def subscription(self, host: Host) -> Subscription | None:
-        return self.events.open(self.google(host)) if self.events else None
+        from batchmap.clouds.pubsub import Subscription
+
+        return self.events and Subscription(self.events.subscription, self.google(host), self.events.endpoint)
 
     key_in = staticmethod(key_in)
 
     def looker(self, host: Host) -> Callable[[Pattern, Sequence[str]], Page]:
+        """Reads what keys hold now, as a listing would show them. One that cannot be read is `unlisted`."""
         from batchmap.sources.listing import page_of_keys
 
         return partial(page_of_keys, cast("GcsStorage", self.storage(host, GCS.scheme)))
@@ -207,10 +214,18 @@ class Files:
         from batchmap.sources.listing import nearby
 
         pattern = self._rendered(host)
-        hint = explain_no_match(pattern, nearby(self.storage(host, pattern.root), pattern))
+        sample = nearby(self.storage(host, pattern.root), pattern)
+        # Companions may well arrive first.
+        if not (keys := list(filterfalse(pattern.companions.is_companion, sample))):
+            return None
+        shown = ", ".join(keys[:_NAMES_SHOWN]) + (", …" if len(keys) > _NAMES_SHOWN else "")
+        asked = pattern.root + pattern.glob.removesuffix("{,/**}")
+        hint = printable(f"Nothing matched {asked}, but there are files: {shown}. {_advise(pattern, keys)}")
         # A template below the folder, such as a date in the name, is meant to leave out its other files.
         is_picky = TEMPLATE.search(self.pattern) and not self.pattern.endswith(f"/{pattern.glob}")
-        return str(hint) if hint and is_picky else hint
+        # Nor are files that exclude= leaves out a sign of a mistake.
+        own = (key.removeprefix(pattern.root) for key in keys if key.startswith(pattern.folder))
+        return hint if is_picky or all(map(pattern.includes, own)) else Mismatch(hint)
 
     def _refuse_what_the_service_lacks(self, pattern: str) -> None:
         if TEMPLATE.match(pattern):  # It comes here again once rendered.
@@ -257,23 +272,6 @@ def checked_payer(typed: object, pattern: str) -> str | bool | None:
             "'my-project'. For S3, give True."
         )
     return is_yes or text
-
-
-_NAMES_SAMPLED = 1000
-_NAMES_SHOWN = 5
-
-
-def explain_no_match(pattern: Pattern, nearby: Iterator[str]) -> str | None:
-    keys = list(islice(nearby, _NAMES_SAMPLED))
-    # Companions may well arrive first.
-    if not (keys := list(filterfalse(pattern.companions.is_companion, keys))):
-        return None
-    shown = ", ".join(keys[:_NAMES_SHOWN]) + (", …" if len(keys) > _NAMES_SHOWN else "")
-    glob = pattern.glob.removesuffix("{,/**}")
-    hint = f"Nothing matched {pattern.root}{glob}, but there are files: {shown}. {_advise(pattern, keys)}"
-    # Files that exclude= leaves out are no sign of a mistake.
-    own = (key.removeprefix(pattern.root) for key in keys if key.startswith(pattern.folder))
-    return Mismatch(printable(hint)) if not all(map(pattern.includes, own)) else printable(hint)
 
 
 def _advise(pattern: Pattern, keys: list[str]) -> str:

@@ -6,23 +6,18 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from batchmap.clouds.aws import AwsAccess
-from batchmap.clouds.gcp import GoogleAccess
 from batchmap.errors import ConfigError
 from batchmap.host import Host
-from batchmap.model import LONGEST_KEY, UNVERSIONED, Item, Listed, Page, Period, Run, Tick
+from batchmap.model import LONGEST_KEY, UNVERSIONED, Listed, Page, Period, Run, Tick
+from batchmap.sources.base import Source
 from batchmap.sources.spec import SourceSpec
-from batchmap.storage import storage_for
-
-if TYPE_CHECKING:
-    from batchmap.storage.place import Storage
 
 _PAGE_SIZE = 1000
 
 
-class Items:
+class Items(Source):
     """Values to process, such as the objects of an export. Each runs once for each data interval.
 
     Args:
@@ -30,8 +25,6 @@ class Items:
             becomes its JSON. Repeats count once.
         once: Run each value once ever, as files are.
     """
-
-    pattern = ""
 
     def __init__(
         self, values: Iterable[object] | Callable[[], Iterable[object]], *, once: bool = False
@@ -50,7 +43,7 @@ class Items:
 
     def period(self, host: Host, run: Run | None, tick: Tick | None = None) -> Period:
         if self.once:
-            return Period(interval=run.interval if run else None)
+            return super().period(host, run)
         if run is None:
             raise ConfigError(
                 "Items run once for each run, so give its id: discover(run_id). Or set once=True."
@@ -64,18 +57,6 @@ class Items:
         now = datetime.now(UTC)  # One time for all, so that they queue in the list's order.
         while versions := dict.fromkeys(islice(keys, _PAGE_SIZE), UNVERSIONED):
             yield Page(versions, lambda key: Listed(key, UNVERSIONED, 0, now))
-
-    def google(self, host: Host) -> None:
-        return None
-
-    def finder(self, host: Host) -> Callable[[Item], bool | None]:
-        return lambda item: None
-
-    def storage(self, host: Host, uri: str) -> Storage:
-        return storage_for(uri, GoogleAccess(host), AwsAccess(host))
-
-    def explain_no_match(self, host: Host) -> str | None:
-        return None
 
 
 def _keys(values: object) -> Iterator[str]:

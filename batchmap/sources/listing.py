@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.model import Page
-from batchmap.sources.patterns import Pattern, is_scrap
+from batchmap.sources.patterns import Pattern
 from batchmap.sources.ranges import OutOfOrder, RangeListing
 from batchmap.sources.walk import LocalWalk, RemoteWalk, unlisted
 from batchmap.storage import is_local, parse
@@ -38,15 +38,19 @@ def pages(storage: Storage, pattern: Pattern, hints: dict[str, Any]) -> Iterator
     return (LocalWalk if is_local(pattern.root) else RemoteWalk)(pattern, storage).pages()
 
 
-def nearby(storage: Storage, pattern: Pattern) -> Iterator[str]:
-    """Keys under the pattern's root or, if there are none, near it."""
-    with suppress(OSError, BatchmapError):
+def nearby(storage: Storage, pattern: Pattern) -> list[str]:
+    """A page of the keys under the pattern's root or, in a bucket that has none there, of any keys."""
+    with suppress(OSError, BatchmapError):  # A grant may cover only the pattern's own prefix.
         if isinstance(storage, BucketStorage):
-            yield from _nearby_in_bucket(storage, pattern)
+            folders = [pattern.root, _bucket_of(pattern)]
         else:
             is_named = pattern.is_literal and storage.is_folder(pattern.prefix)
-            everything = Pattern(pattern.folder if is_named else pattern.root, "**")
-            yield from (key for page in pages(storage, everything, {}) for key in page.versions)
+            folders = [pattern.folder if is_named else pattern.root]
+        for folder in dict.fromkeys(folders):
+            for page in pages(storage, Pattern(folder, "**"), {}):
+                if page.versions:
+                    return list(page.versions)
+    return []
 
 
 def page_of_keys(storage: GcsStorage, pattern: Pattern, keys: Sequence[str]) -> Page:
@@ -69,7 +73,7 @@ def page_of_keys(storage: GcsStorage, pattern: Pattern, keys: Sequence[str]) -> 
 
 
 def _bucket_pages(storage: BucketStorage, pattern: Pattern, hints: dict[str, Any]) -> Iterator[Page]:
-    page, shallow = partial(_page, storage, pattern), pattern.depth == 0
+    page, shallow = partial(_page, storage, pattern), pattern.is_shallow
     if storage.lists_by_folder(pattern.root):
         folders = {prefix[: prefix.rindex("/") + 1] for prefix in pattern.prefixes}
         for folder in sorted(folders):
@@ -94,17 +98,6 @@ def _raw_pages(
 ) -> Iterator[list[RawEntry]]:
     with storage.serving("source", prefix):
         yield from storage.raw_pages(prefix, shallow, after, until)
-
-
-def _nearby_in_bucket(storage: BucketStorage, pattern: Pattern) -> list[str]:
-    bucket = _bucket_of(pattern)
-    for folder in dict.fromkeys([pattern.root, bucket]):
-        with suppress(BatchmapError):  # A grant may cover only the pattern's own prefix.
-            entries: list[RawEntry] = next(filter(None, _raw_pages(storage, folder, False)), [])
-            names = map(itemgetter(storage.name_field), entries)
-            if keys := [bucket + name for name in names if not (name.endswith("/") or is_scrap(name))]:
-                return keys
-    return []
 
 
 def _page(storage: BucketStorage, pattern: Pattern, entries: list[RawEntry]) -> Page:

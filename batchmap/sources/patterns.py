@@ -27,7 +27,7 @@ _PIECE = re.compile(
     r"(?P<globstar>\*\*+/*)|(?P<star>\*)|(?P<one>\?)|(?P<set>\[(?:(?:[^!^][^]]*|[^]]+)\])?)|\\?(?P<text>.)",
     re.DOTALL,
 )
-_LITERAL_START = re.compile(r"(?:\\.|[^*?\[{\\])*", re.DOTALL)
+_LITERAL_START = re.compile(r"\A((?:\\.|[^*?\[{\\])*)", re.DOTALL)
 _ANY_DEPTH_BY_ENDING = re.compile(r"\*\*(?:/\*)?([^*?\[{\\/]*)")
 _MOST_PREFIXES = 32
 _DEEPEST_BRACES = 20
@@ -106,9 +106,8 @@ def refuse_missing_name(path: str, setting: str) -> None:
 
 def literal_start(glob: str) -> tuple[str, str]:
     """The plain text before the first wildcard, and the rest."""
-    found = _LITERAL_START.match(glob)
-    assert found is not None
-    return unescape(found[0]), glob[found.end() :]
+    _, start, rest = _LITERAL_START.split(glob, maxsplit=1)
+    return unescape(start), rest
 
 
 def matcher(globs: Sequence[str], *, ignore_case: bool = False) -> Callable[[str], object]:
@@ -172,12 +171,11 @@ class Pattern:
 
     @classmethod
     def parse(cls, text: str, exclude: Sequence[str] = (), ready_when: tuple[str, ...] = ()) -> Pattern:
-        exclude = as_globs(exclude)
         literal, rest = literal_start(text)
         folder, slash, name = literal.rpartition("/")
         if not rest:  # No wildcard: a file, or a folder with all that it holds.
             rest = _OR_ALL_INSIDE if name else "**"
-        return cls(folder + slash, escape(name) + rest, tuple(exclude), ready_when=ready_when)
+        return cls(folder + slash, escape(name) + rest, tuple(as_globs(exclude)), ready_when=ready_when)
 
     @property
     def companions(self) -> ReadyWhen:
@@ -223,9 +221,9 @@ class Pattern:
         return [tail[max(tail.rfind("**"), 0) :] for tail in tails]
 
     @property
-    def depth(self) -> int | None:
-        """How many folders below the root a match can be."""
-        return None if "**" in self.glob else self.glob.count("/")
+    def is_shallow(self) -> bool:
+        """Whether every match lies directly in the root."""
+        return "**" not in self.glob and "/" not in self.glob
 
     @cached_property
     def _endings(self) -> tuple[str, ...] | None:
@@ -249,10 +247,10 @@ class Pattern:
         return [is_wanted or resembles(name) for name, is_wanted in zip(names, wanted, strict=True)]
 
     def _select(self, names: list[str], root_length: int) -> list[object]:
-        suspect = may_hold_scraps(names)
-        if self._endings and all(self._endings) and not self.exclude and not suspect:
+        may_hold_scraps = any(map("".join(names).__contains__, _SCRAPS))
+        if self._endings and all(self._endings) and not self.exclude and not may_hold_scraps:
             return list(map(str.endswith, names, repeat(self._endings)))
-        matches = self.matches if suspect else self._asks_for
+        matches = self.matches if may_hold_scraps else self._asks_for
         return [name[-1] != "/" and matches(name[root_length:]) for name in names]
 
     def takes(self, key: str) -> bool:
@@ -335,10 +333,6 @@ def normalise(pattern: str) -> str:
             f"The pattern {pattern!r} must name one {address.service.top}, as in 'gs://bucket/**/*.mp4'."
         )
     return f"{address.service.scheme}{address.bucket}/{address.name}"
-
-
-def may_hold_scraps(names: list[str]) -> bool:
-    return any(map("".join(names).__contains__, _SCRAPS))
 
 
 def _refuse_deep_braces(glob: str) -> None:

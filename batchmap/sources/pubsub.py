@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Mapping
 
-from batchmap.clouds.gcp import GoogleAccess
 from batchmap.errors import ConfigError
-from batchmap.host import Host
-from batchmap.model import Page
-from batchmap.sources.patterns import Pattern
 from batchmap.text import unquoted
 from batchmap.text.times import Duration, parse_duration
-
-if TYPE_CHECKING:
-    from batchmap.clouds.pubsub import Subscription
 
 _NAME = re.compile(
     r"(?:(?:https:)?//pubsub\.googleapis\.com/(?:v1/)?|/)?projects/([\w.:-]+)/(subscriptions|topics)/([\w.~+%-]+)/?",
@@ -24,17 +16,6 @@ _NAME = re.compile(
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{0,221}")
 _NO_OBJECT = re.compile(r"\A\.{0,2}\Z|[\0\r\n]")
 _LONGEST_OBJECT_NAME = 1024
-
-
-class Announcing(Protocol):
-    """What a run needs of a source whose spec names a subscription."""
-
-    def subscription(self, host: Host) -> Subscription | None: ...
-
-    def key_in(self, attributes: Mapping[str, str]) -> str | None: ...
-
-    def looker(self, host: Host) -> Callable[[Pattern, Sequence[str]], Page]:
-        """Reads what keys hold now, as a listing would show them. One that cannot be read is `unlisted`."""
 
 
 class PubSub:
@@ -53,11 +34,6 @@ class PubSub:
 
     def __repr__(self) -> str:
         return f"PubSub({self.subscription!r})"
-
-    def open(self, google: GoogleAccess) -> Subscription:
-        from batchmap.clouds.pubsub import Subscription
-
-        return Subscription(self.subscription, google, self.endpoint)
 
 
 def key_in(attributes: Mapping[str, str]) -> str | None:
@@ -82,11 +58,3 @@ def _full_name(given: object) -> str:
         f"PubSub() was given {given!r}, which is {'a topic' if found else 'not the name of a subscription'}. "
         "Give a subscription's full name, such as 'projects/my-project/subscriptions/uploads'."
     )
-
-
-def checked_events(events: object) -> PubSub | None:
-    if not isinstance(events, PubSub | None):
-        raise ConfigError(
-            f"events= is {events!r}. Use PubSub('projects/my-project/subscriptions/uploads'), from batchmap."
-        )
-    return events

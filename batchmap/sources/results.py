@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from batchmap.clouds.gcp import GoogleAccess
 from batchmap.errors import ConfigError
 from batchmap.host import Host
-from batchmap.model import Item, Page, Period, Run, Tick, check_name
+from batchmap.model import Item, check_name
 from batchmap.sources.base import Source
-from batchmap.sources.items import Items
 from batchmap.sources.spec import SourceSpec
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ class Stage(Protocol):
     ledger: str | None
 
 
-class Results:
+class Results(Source):
     """Each file that another pipeline of the same ledger finishes, with its result and output.
 
     An item has that file's key, and gets a new version each time the file is finished again.
@@ -36,39 +35,26 @@ class Results:
             pipeline's source or, given only a name, with the default ones.
     """
 
-    pattern = ""
-    keys: list[str] | None = None
-
     def __init__(self, pipeline: Stage | str) -> None:
         if not isinstance(pipeline, Stage | str):
             raise ConfigError(f"Results() takes a Pipeline or its name, not a {type(pipeline).__name__}.")
         self.pipeline = None if isinstance(pipeline, str) else pipeline
         self.name = pipeline if isinstance(pipeline, str) else pipeline.name
         check_name(self.name)
-        self._access: Source = self.pipeline.source if self.pipeline else Items(())
 
     def __repr__(self) -> str:
         return f"Results({self.name!r})"
 
     def spec(self, host: Host) -> SourceSpec:
-        return SourceSpec(results_of=self.name)
-
-    def period(self, host: Host, run: Run | None, tick: Tick | None = None) -> Period:
-        return Period(interval=run.interval if run else None)
-
-    def pages(self, host: Host, hints: dict[str, Any], period: Period | None = None) -> Iterator[Page]:
         """There is nothing to list: discovery reads the ledger."""
-        return iter(())
+        return SourceSpec(results_of=self.name)
 
     def finder(self, host: Host) -> Callable[[Item], bool | None]:
         """A result stays in the ledger, whatever becomes of its input."""
         return lambda item: True
 
     def google(self, host: Host) -> GoogleAccess | None:
-        return self._access.google(host)
+        return self.pipeline.source.google(host) if self.pipeline else None
 
     def storage(self, host: Host, uri: str) -> Storage:
-        return self._access.storage(host, uri)
-
-    def explain_no_match(self, host: Host) -> str | None:
-        return None
+        return self.pipeline.source.storage(host, uri) if self.pipeline else super().storage(host, uri)

@@ -272,7 +272,7 @@ class RemoteWalk(Walk):
         settled_at = self._seen_at + self._storage.time_step
 
         def describe(key: str) -> Listed:
-            """Called for new versions only. It waits out the clock's step, so that a later write changes the version."""
+            """Only for new versions. It waits out the clock's step, so that a later write changes the version."""
             time.sleep(max(0, settled_at - time.monotonic()))
             return files[key]
 

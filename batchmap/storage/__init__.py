@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import re
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from batchmap.errors import ConfigError
 
@@ -182,25 +182,23 @@ def refuse_mistyped_scheme(address: str, what: str, remedy: str = _SPELL_THE_SCH
         raise ConfigError(f"{what} {address!r} would be a local folder. {remedy}")
 
 
-class Access(NamedTuple):
-    """What a service may log in with. Each takes its own part, and has a default for what is missing."""
-
-    google: GoogleAccess | None = None
-    aws: AwsAccess | None = None
-    # A source's `requester_pays`, for use with the default credentials.
-    payer: str | bool | None = None
-    endpoint: str | None = None
-    # For a service that is neither Google's nor Amazon's. A job has no host, and uses its own environment.
-    host: Host | None = None
-    conn_id: str | None = None
-
-
 def storage_for(
-    uri: str, google: GoogleAccess | None = None, aws: AwsAccess | None = None, **more: Any
+    uri: str,
+    google: GoogleAccess | None = None,
+    aws: AwsAccess | None = None,
+    *,
+    payer: str | bool | None = None,
+    endpoint: str | None = None,
+    host: Host | None = None,
+    conn_id: str | None = None,
 ) -> Storage:
-    """The service of that address. The arguments are the fields of `Access`."""
+    """The service of that address. Each logs in with its own arguments, and has a default for what is missing.
+
+    `payer` is a source's `requester_pays`, for use with the default credentials. `host` and `conn_id` are for
+    a service that is neither Google's nor Amazon's. A job has no host, and uses its own environment.
+    """
     if (service := service_of(uri)) is UNKNOWN:
         raise refusal(uri, "list")
     module, _, name = service.place.partition(":")
     kind: type[Storage] = getattr(import_module(module), name)
-    return kind.using(Access(google, aws, **more))
+    return kind(google=google, aws=aws, payer=payer, endpoint=endpoint, host=host, conn_id=conn_id)

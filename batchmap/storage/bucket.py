@@ -69,7 +69,9 @@ class Checksum:
     def __init__(self, algorithm: str, stored: str = "") -> None:
         self.stored = stored
         self._hash = hashlib.new(algorithm, usedforsecurity=False) if algorithm.startswith("sha") else None
-        self._is_crc32c = algorithm == "crc32c"
+        self._extend = (
+            google_crc32c.extend if algorithm == "crc32c" else lambda crc, data: zlib.crc32(data, crc)
+        )
         self._crc = 0
 
     def of_file(self, path: Path) -> str:
@@ -81,10 +83,8 @@ class Checksum:
     def update(self, data: bytes) -> None:
         if self._hash:
             self._hash.update(data)
-        elif self._is_crc32c:
-            self._crc = google_crc32c.extend(self._crc, data)
         else:
-            self._crc = zlib.crc32(data, self._crc)
+            self._crc = self._extend(self._crc, data)
 
     def so_far(self) -> str:
         digest = self._hash.digest() if self._hash else self._crc.to_bytes(4)

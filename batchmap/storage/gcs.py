@@ -10,13 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from itertools import chain, repeat
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 from google.api_core.exceptions import (
@@ -40,7 +39,6 @@ from batchmap.clouds import commands, in_background
 from batchmap.clouds.gcp import BILLING_ROLE, REQUEST_TIMEOUT, GoogleAccess, billing_project, explained
 from batchmap.errors import ConfigError, Denied, Unreadable
 from batchmap.model import Listed
-from batchmap.storage import Access
 from batchmap.storage.bucket import (
     LARGE,
     NEEDS_CUSTOMER_KEY,
@@ -94,17 +92,18 @@ _MOST_UPLOADED_SLICES = 10_000
 _THREADS = {"worker_type": transfer_manager.THREAD, "max_workers": SLICES_AT_ONCE}
 
 
-@dataclass
 class GcsStorage(BucketStorage):
-    google: GoogleAccess
-    endpoint: str | None = None
     name_field = "name"
 
-    @classmethod
-    def using(cls, access: Access) -> Self:
-        return cls(
-            access.google or GoogleAccess(billing_project=billing_project(access.payer)), access.endpoint
-        )
+    def __init__(
+        self,
+        google: GoogleAccess | None,
+        endpoint: str | None = None,
+        payer: str | bool | None = None,
+        **_: object,
+    ) -> None:
+        self.google = google or GoogleAccess(billing_project=billing_project(payer))
+        self.endpoint = endpoint
 
     @cached_property
     def client(self) -> Client:

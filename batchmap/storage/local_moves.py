@@ -40,7 +40,9 @@ class LocalMover(Mover):
             draft.parent.mkdir(parents=True, exist_ok=True)
             try:
                 # The slow part comes first, while the file is still in its place.
-                is_copied = original.path.is_symlink() or original.device != draft.parent.stat().st_dev
+                is_copied = (
+                    original.path.is_symlink() or os.fstat(original.file).st_dev != draft.parent.stat().st_dev
+                )
                 if is_copied:
                     _copy(original.path, draft)
                 if not original.take():
@@ -88,14 +90,14 @@ class LocalMover(Mover):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(nearest))
 
 
-class _Original:
+class _Original(ExitStack[None]):
     """The finished version, in its place or under its hidden name. If it is still hidden at the end, it goes back."""
 
     def __init__(self, chore: Chore) -> None:
+        super().__init__()
         self._chore = chore
         self._home = self.path = path_of(chore.key)
         self._hidden = self._home.with_name(f"{_HIDDEN}{chore.mark}")
-        self._cleanup = ExitStack()
         self.is_there = False
 
     def __enter__(self) -> _Original:
@@ -103,16 +105,12 @@ class _Original:
             self.path = self._hidden
         else:
             self.put_back()
-        with ExitStack() as cleanup, unless_not_there():
+        with unless_not_there():
             if _version_at(self.path) == self._chore.version:
-                self._file = cleanup.enter_context(_locked(self.path, self._chore.key))
-                self.device = os.fstat(self._file).st_dev
-                cleanup.callback(self.put_back)
-                self._cleanup, self.is_there = cleanup.pop_all(), True
+                self.file = self.enter_context(_locked(self.path, self._chore.key))
+                self.callback(self.put_back)
+                self.is_there = True
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
 
     def take(self) -> bool:
         """Hide it, and say whether what was hidden is the finished version."""
@@ -122,9 +120,9 @@ class _Original:
             except FileNotFoundError:
                 return False
         # Check for writers before the version: one that has closed the file by then has changed that.
-        if is_being_written(self._file, self.path):
+        if is_being_written(self.file, self.path):
             raise Unavailable(f"Cannot remove {self._chore.key} just now: a program has it open for writing.")
-        is_same_file = os.path.samestat(os.fstat(self._file), self.path.stat())
+        is_same_file = os.path.samestat(os.fstat(self.file), self.path.stat())
         return is_same_file and _version_at(self.path) == self._chore.version
 
     def put_back(self) -> None:

@@ -14,13 +14,13 @@ import mimetypes
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from batchmap.errors import BatchmapError, Unreadable
-from batchmap.storage import Ability, Access, refusal, service_of
+from batchmap.storage import Ability, refusal, service_of
 from batchmap.storage.paths import LONGEST_NAME
 
 if TYPE_CHECKING:
@@ -181,10 +181,8 @@ class Storage(ABC):
 
     # What every service gives.
 
-    @classmethod
-    def using(cls, access: Access) -> Self:
-        """It sends no request."""
-        return cls()
+    def __init__(self, **_: object) -> None:  # noqa: B027 - a service may need no credentials
+        """It takes what it needs of the arguments of `storage_for`, and sends no request."""
 
     @cached_property
     def login(self) -> Mapping[str, str]:
@@ -292,9 +290,18 @@ class Storage(ABC):
 
     def fetch(self, key: str, version: str, scratch: Path, size: int = 0) -> Path | None:
         """A local path to exactly that version, downloaded into `scratch` if need be. None if it has gone."""
-        with self.serving("source", key), suppress(VersionGone), _needing_room(key):
-            return self.get(key, version, size, download_path(key, scratch))
-        return None
+        with self.serving("source", key):
+            try:
+                return self.get(key, version, size, download_path(key, scratch))
+            except VersionGone:
+                return None
+            except OSError as error:
+                if error.errno not in _NO_ROOM:
+                    raise
+                raise Unreadable(
+                    f"Cannot download {key}: it does not fit on the job's disk ({error.strerror}). "
+                    "Give the job more disk, or on Cloud Run more memory."
+                ) from None
 
     def read(self, uri: str) -> bytes | None:
         with self.serving("staging", uri):
@@ -356,19 +363,6 @@ def download_path(key: str, scratch: Path) -> Path:
     if name in ("", ".", "..") or "\x00" in name:
         name = "file"
     return scratch / name.encode()[-LONGEST_NAME:].decode(errors="ignore")
-
-
-@contextmanager
-def _needing_room(key: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise Unreadable(
-            f"Cannot download {key}: it does not fit on the job's disk ({error.strerror}). "
-            "Give the job more disk, or on Cloud Run more memory."
-        ) from None
 
 
 def corrupt(key: str) -> Unreadable:

@@ -10,18 +10,16 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 from batchmap.chunks import chunks
 from batchmap.clouds import commands
 from batchmap.clouds.aws import AwsAccess, explained, ignoring
 from batchmap.errors import ConfigError, Unavailable, Unreadable
 from batchmap.model import Listed
-from batchmap.storage import Access
 from batchmap.storage.bucket import (
     LARGE,
     NEEDS_CUSTOMER_KEY,
@@ -86,14 +84,11 @@ def address(uri: str) -> dict[str, str]:
     return dict(zip(("Bucket", "Key"), split(uri), strict=True))
 
 
-@dataclass
 class S3Storage(BucketStorage):
-    aws: AwsAccess
     name_field = "Key"
 
-    @classmethod
-    def using(cls, access: Access) -> Self:
-        return cls(access.aws or AwsAccess(requester_pays=bool(access.payer)))
+    def __init__(self, aws: AwsAccess | None, payer: str | bool | None = None, **_: object) -> None:
+        self.aws = aws or AwsAccess(requester_pays=bool(payer))
 
     @cached_property
     def client(self) -> Any:
@@ -254,22 +249,18 @@ class S3Storage(BucketStorage):
 
         received, fruitless = io.BytesIO(), 0
         with _reading(key, *_NOT_THAT_RANGE):
-            while True:
-                before = received.tell()
-                with closing(
-                    self._open(key, version, Range=f"bytes={start + before}-{stop - 1}")["Body"]
-                ) as body:
-                    try:
-                        for chunk in body.iter_chunks(_CHUNK):
-                            received.write(chunk)
-                        return received.getvalue()
-                    # The client retries a request, but not a body that breaks off.
-                    except (HTTPClientError, IncompleteReadError, SSLError) as error:
-                        if received.tell() == stop - start:
-                            return received.getvalue()
-                        fruitless = fruitless + 1 if received.tell() == before else 0
-                        if fruitless == _ATTEMPTS:
-                            raise ConnectionError(error) from None
+            while (before := received.tell()) < stop - start:
+                reply = self._open(key, version, Range=f"bytes={start + before}-{stop - 1}")
+                try:
+                    with closing(reply["Body"]) as body:
+                        received.writelines(body.iter_chunks(_CHUNK))
+                    break
+                # The client retries a request, but not a body that breaks off.
+                except (HTTPClientError, IncompleteReadError, SSLError) as error:
+                    fruitless = fruitless + 1 if received.tell() == before else 0
+                    if fruitless == _ATTEMPTS:
+                        raise ConnectionError(error) from None
+        return received.getvalue()
 
     def get_bytes(self, uri: str) -> bytes | None:
         with ignoring("NoSuchKey"):

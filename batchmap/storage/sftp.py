@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from batchmap.errors import (
@@ -30,7 +30,7 @@ from batchmap.errors import (
 )
 from batchmap.host import Host
 from batchmap.model import LOGIN_PREFIX, Listed
-from batchmap.storage import Access, parse
+from batchmap.storage import parse
 from batchmap.storage.place import Info, Link, Purpose, Scan, Storage, VersionGone
 
 try:
@@ -52,17 +52,13 @@ class SftpStorage(Storage):
     # Times have whole seconds, and a kernel's clock for files lags a little.
     time_step = 1.1
 
-    def __init__(self, host: Host, conn_id: str | None) -> None:
-        self._host, self._conn_id = host, conn_id
+    def __init__(self, host: Host | None, conn_id: str | None, **_: object) -> None:
+        self._host, self._conn_id = host or Host(), conn_id
         self._lock = threading.Lock()
         # Both by server, as an address spells it: user@host:port.
         self._open: dict[str, tuple[asyncssh.SSHClientConnection, asyncssh.SFTPClient]] = {}
         self._failed: dict[str, tuple[float, Exception]] = {}
         self._heard_at, self._patience = 0.0, float(_SECONDS_OF_SILENCE)
-
-    @classmethod
-    def using(cls, access: Access) -> Self:
-        return cls(access.host or Host(), access.conn_id)
 
     @cached_property
     def login(self) -> Mapping[str, str]:

@@ -31,12 +31,15 @@ def parse_moment(value: Moment, setting: str, now: datetime, zone: tzinfo = UTC)
     """A time, or an age counted back from `now`. A time that names no zone is in `zone`."""
     with suppress(OverflowError):
         # At either end of the calendar, a time cannot be shown in every zone.
-        if MINYEAR < (moment := _moment(value, setting, now, zone)).year < MAXYEAR:
+        if (moment := _moment(value, setting, now, zone)) and MINYEAR < moment.year < MAXYEAR:
             return moment
-    raise _not_a_moment(value, setting)
+    raise ConfigError(
+        f"{setting} is {value!r}, which is neither an age nor a time. "
+        "Write it like '3h', '2026-01-31' or '2026-01-31 09:00+09:00'."
+    )
 
 
-def _moment(value: Moment, setting: str, now: datetime, zone: tzinfo) -> datetime:
+def _moment(value: Moment | None, setting: str, now: datetime, zone: tzinfo) -> datetime | None:
     if isinstance(value, str):
         text = value.strip().removesuffix("ago").strip()
         has_unit = any(character.isalpha() for character in text)
@@ -45,7 +48,7 @@ def _moment(value: Moment, setting: str, now: datetime, zone: tzinfo) -> datetim
     if isinstance(value, timedelta):
         return now - abs(value)
     if not isinstance(value, date):
-        raise _not_a_moment(value, setting)
+        return None
     moment = value if isinstance(value, datetime) else datetime.combine(value, datetime.min.time())
     return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).astimezone(UTC)
 
@@ -87,7 +90,7 @@ def _seconds_in(text: str) -> float | None:
     return seconds
 
 
-def _time_in(text: str, setting: str, now: datetime) -> datetime:
+def _time_in(text: str, setting: str, now: datetime) -> datetime | None:
     from dateutil import parser, tz
 
     today = now.replace(hour=0, minute=0, second=0, microsecond=0, tzinfo=None)
@@ -102,7 +105,7 @@ def _time_in(text: str, setting: str, now: datetime) -> datetime:
     if days_back is not None:
         text = f"{today - timedelta(days=days_back):%Y-%m-%d} {rest.upper()}".strip()
     if text.isdigit() and len(text) != len("YYYYMMDD"):
-        raise _not_a_moment(text, setting)
+        return None
     try:
         with warnings.catch_warnings():
             # An unknown zone such as "JST" would otherwise be dropped.
@@ -113,17 +116,10 @@ def _time_in(text: str, setting: str, now: datetime) -> datetime:
             month_first = parser.parse(text, default=today, tzinfos=zones)
             day_first = parser.parse(text, default=today, tzinfos=zones, dayfirst=not text[:4].isdigit())
     except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
-        raise _not_a_moment(text, setting) from None
+        return None
     if month_first != day_first:
         raise ConfigError(
             f"{setting} is {text!r}, which could be {month_first:%Y-%m-%d} or {day_first:%Y-%m-%d}. "
             "Write it year first."
         )
     return month_first
-
-
-def _not_a_moment(value: object, setting: str) -> ConfigError:
-    return ConfigError(
-        f"{setting} is {value!r}, which is neither an age nor a time. "
-        "Write it like '3h', '2026-01-31' or '2026-01-31 09:00+09:00'."
-    )

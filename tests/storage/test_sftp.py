@@ -241,6 +241,18 @@ class TestListing:
             (partner.drop / name).symlink_to(target)
         assert partner.names("**/*.csv") == ["c.csv", "far/b.csv", "x/a.csv"]
 
+    @pytest.mark.parametrize("exclude", [(), "x", "x/*.csv"])
+    def test_links_count_as_they_do_on_a_disk(self, partner, exclude):
+        for name in ("x/a.csv", "x/b.txt", "../far/deep/c.csv", "../d.csv"):
+            partner.put(name)
+        links = {"z": "../far/deep", "far": "../far", "also": "x", "a": "x/a.csv", "d": "../d.csv", "e": "d"}
+        for made, (name, target) in enumerate(links.items(), 1_700_000_000):
+            (partner.drop / name).symlink_to(target)
+            os.utime(partner.drop / name, (made, made), follow_symlinks=False)
+        pages = Files(partner.drop, exclude=exclude).pages(Host(), {})
+        on_disk = sorted(key.removeprefix(f"{partner.drop}/") for page in pages for key in page.versions)
+        assert partner.names(exclude=exclude) == on_disk and "z/c.csv" in on_disk
+
     @pytest.mark.parametrize("mode", [0, 0o444])
     def test_what_cannot_be_listed_is_reported_and_the_rest_goes_on(self, partner, mode):
         partner.put("a.csv")
