@@ -180,7 +180,8 @@ class Files(Source):
     def subscription(self, host: Host) -> Subscription | None:
         from batchmap.clouds.pubsub import Subscription
 
-        return self.events and Subscription(self.events.subscription, self.google(host), self.events.endpoint)
+        events = self.events
+        return Subscription(events.subscription, self.google(host), events.endpoint) if events else None
 
     key_in = staticmethod(key_in)
 

@@ -90,7 +90,7 @@ class LocalMover(Mover):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(nearest))
 
 
-class _Original(ExitStack[None]):
+class _Original(ExitStack):
     """The finished version, in its place or under its hidden name. If it is still hidden at the end, it goes back."""
 
     def __init__(self, chore: Chore) -> None:
