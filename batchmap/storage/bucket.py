@@ -1,14 +1,10 @@
-"""What Cloud Storage and S3 have in common: listing by prefix, checksums, the wording of errors, and moving."""
+"""What Cloud Storage and S3 have in common: listing by prefix, the wording of errors, and moving."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import zlib
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, ClassVar
 
 import google_crc32c
@@ -27,6 +23,9 @@ NEEDS_CUSTOMER_KEY = (
 )
 # The label on a moved file. It tells our own copy of a version from anyone else's file.
 _MOVED = "batchmap-moved"
+
+# Those that are compared. Without its C extension, CRC32C would be far slower than the network.
+CHECKSUMS = ("crc32", "sha1", "sha256", *(["crc32c"] if google_crc32c.implementation == "c" else []))
 
 # One object in a listing, as the client parses it.
 RawEntry = dict[str, Any]
@@ -58,37 +57,6 @@ def words_for(purpose: Purpose, uri: str, verb: str) -> list[str]:
 def split(uri: str) -> tuple[str, str]:
     """The bucket and the object's name."""
     return (address := parse(uri)).bucket, address.name
-
-
-class Checksum:
-    """The stored checksum of a whole object, in base 64, and that of the bytes seen so far."""
-
-    # Without its C extension, CRC32C would be far slower than the network.
-    ALGORITHMS = ("crc32", "sha1", "sha256", *(["crc32c"] if google_crc32c.implementation == "c" else []))
-
-    def __init__(self, algorithm: str, stored: str = "") -> None:
-        self.stored = stored
-        self._hash = hashlib.new(algorithm, usedforsecurity=False) if algorithm.startswith("sha") else None
-        self._extend = (
-            google_crc32c.extend if algorithm == "crc32c" else lambda crc, data: zlib.crc32(data, crc)
-        )
-        self._crc = 0
-
-    def of_file(self, path: Path) -> str:
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                self.update(chunk)
-        return self.so_far()
-
-    def update(self, data: bytes) -> None:
-        if self._hash:
-            self._hash.update(data)
-        else:
-            self._crc = self._extend(self._crc, data)
-
-    def so_far(self) -> str:
-        digest = self._hash.digest() if self._hash else self._crc.to_bytes(4)
-        return base64.b64encode(digest).decode()
 
 
 class BucketStorage(Storage, Mover):

@@ -40,17 +40,18 @@ from batchmap.clouds.gcp import BILLING_ROLE, REQUEST_TIMEOUT, GoogleAccess, bil
 from batchmap.errors import ConfigError, Denied, Unreadable
 from batchmap.model import Listed
 from batchmap.storage.bucket import (
+    CHECKSUMS,
     LARGE,
     NEEDS_CUSTOMER_KEY,
     SLICES_AT_ONCE,
     BucketStorage,
-    Checksum,
     RawEntry,
     split,
     words_for,
 )
 from batchmap.storage.place import (
     OUTPUT_NOTES,
+    Checksum,
     Chore,
     Info,
     Purpose,
@@ -246,7 +247,7 @@ class GcsStorage(BucketStorage):
             blob = self._loaded(key, version)
         if "customerEncryption" in blob._properties:  # The client has no property for this field.
             raise Unreadable(f"Cannot read {key}: {NEEDS_CUSTOMER_KEY}") from None
-        can_check = blob.crc32c and "crc32c" in Checksum.ALGORITHMS
+        can_check = blob.crc32c and "crc32c" in CHECKSUMS
         return Info(version, blob.size or 0, checksum=Checksum("crc32c", blob.crc32c) if can_check else None)
 
     def get(self, key: str, version: str, size: int, path: Path) -> Path:

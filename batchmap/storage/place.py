@@ -7,11 +7,13 @@ A service that lists by prefix and can be written to starts from `BucketStorage`
 
 from __future__ import annotations
 
+import base64
 import errno
 import hashlib
 import itertools
 import mimetypes
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -25,7 +27,6 @@ from batchmap.storage.paths import LONGEST_NAME
 
 if TYPE_CHECKING:
     from batchmap.model import Listed
-    from batchmap.storage.bucket import Checksum
 
 # The hidden folder under an output's root, for drafts and, on a disk, labels.
 OUTPUT_NOTES = ".batchmap-outputs"
@@ -59,6 +60,36 @@ _NEEDS: dict[Purpose, Ability] = {
 
 class VersionGone(Exception):
     """That version was deleted or overwritten."""
+
+
+class Checksum:
+    """The stored checksum of a whole object, in base 64, and that of the bytes seen so far."""
+
+    def __init__(self, algorithm: str, stored: str = "") -> None:
+        import google_crc32c
+
+        self.stored = stored
+        self._hash = hashlib.new(algorithm, usedforsecurity=False) if algorithm.startswith("sha") else None
+        self._extend = (
+            google_crc32c.extend if algorithm == "crc32c" else lambda crc, data: zlib.crc32(data, crc)
+        )
+        self._crc = 0
+
+    def of_file(self, path: Path) -> str:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                self.update(chunk)
+        return self.so_far()
+
+    def update(self, data: bytes) -> None:
+        if self._hash:
+            self._hash.update(data)
+        else:
+            self._crc = self._extend(self._crc, data)
+
+    def so_far(self) -> str:
+        digest = self._hash.digest() if self._hash else self._crc.to_bytes(4)
+        return base64.b64encode(digest).decode()
 
 
 class Info(NamedTuple):

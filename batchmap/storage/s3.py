@@ -21,16 +21,16 @@ from batchmap.clouds.aws import AwsAccess, explained, ignoring
 from batchmap.errors import ConfigError, Unavailable, Unreadable
 from batchmap.model import Listed
 from batchmap.storage.bucket import (
+    CHECKSUMS,
     LARGE,
     NEEDS_CUSTOMER_KEY,
     SLICES_AT_ONCE,
     BucketStorage,
-    Checksum,
     RawEntry,
     split,
     words_for,
 )
-from batchmap.storage.place import Chore, Info, Mover, Purpose, VersionGone, content_type, corrupt
+from batchmap.storage.place import Checksum, Chore, Info, Mover, Purpose, VersionGone, content_type, corrupt
 
 _READ = ("s3:ListBucket", "s3:GetObject")
 _WRITE = (*_READ, "s3:PutObject", "s3:DeleteObject")
@@ -390,7 +390,7 @@ def _transfers(client: Any, **config: int) -> Any:
 
 
 def _checksum_in(reply: Mapping[str, Any]) -> Checksum | None:
-    stored = {name: reply.get(f"Checksum{name.upper()}") for name in Checksum.ALGORITHMS}
+    stored = {name: reply.get(f"Checksum{name.upper()}") for name in CHECKSUMS}
     # One that ends in "-3" is made of the checksums of three parts.
     whole = (Checksum(name, value) for name, value in stored.items() if value and "-" not in value)
     return None if reply.get("ChecksumType") == "COMPOSITE" else next(whole, None)
