@@ -95,6 +95,9 @@ def test_runs_that_pile_up_are_a_finding_until_the_named_command_is_run(world):
     run(world, world.folder)
     with Ledger(world.ledger_url) as ledger:
         ledger.write(lambda conn: conn.execute(pipelines.update().values(listings=60_000)))
+    # A woken run makes several listings, so this many can come before there is anything to prune.
+    assert codes(world) == []
+    age(world.ledger_url, timedelta(days=91))
     (finding,) = status(world).health
     assert finding.fix in str(run(world, world.folder))
     command(world, *finding.fix.split()[1:], "--dry-run")

@@ -1,7 +1,7 @@
 """The health check: what holds a pipeline back. The report, `status`, `doctor` and the page all show it.
 
 Each finding has one function, which asks about all the pipelines of a survey at once, and words each answer.
-`Result.FAILED` makes runs red.
+One that blocks makes runs red.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import and_, case, exists, func, or_, select
@@ -41,6 +43,7 @@ from batchmap.ledger.db.schema import (
     todos,
 )
 from batchmap.ledger.db.seeking import latest_of_each_dag
+from batchmap.ledger.queries.selecting import HAS_FAILED_BEFORE
 from batchmap.ledger.queries.survey import Survey, counted, limits_of, own_time
 from batchmap.ledger.work.claims import LIVE
 from batchmap.ledger.work.companions import awaiting
@@ -65,8 +68,8 @@ SourcesByDag = dict[str, tuple[str, str]]
 
 _SHOWN = 5
 _RUNS_NAMED = 3
-# A waker makes as many in about four months.
-_MANY_RUNS = 50_000
+_MANY_LISTINGS = 50_000
+_DAYS_KEPT = 90
 _TIME_TO_START = timedelta(days=1)
 _IS_TROUBLED = or_(routes.c.broken_since.is_not(None), routes.c.stall != "")
 _LONGEST_DISCOVERY = timedelta(hours=2)
@@ -109,7 +112,7 @@ def findings(survey: Survey, *, for_report: bool = False) -> dict[int, list[Chec
         *_untidy(survey),
         *_kept(survey),
         *(() if for_report else _failed_or_retrying(survey)),
-        *((each, clash) for each in survey.pipelines for clash in _clash(each, by_dag[each.id])),
+        *(clash for each in survey.pipelines for clash in _clash(each, by_dag[each.id])),
         *_outside(survey, by_dag),
         *_overdue(survey),
         *_behind(survey),
@@ -126,7 +129,7 @@ def clash_with(conn: Connection, name: str, dag_id: str, source: SourceSpec) -> 
     """The finding `clash`, if there would be one after that DAG ran with that source."""
     pipeline = known_pipeline(conn, name)
     by_dag = _sources_by_dag(Survey(conn, pipeline))[pipeline.id]
-    return list(_clash(pipeline, by_dag | {dag_id: (source.key, str(source))}))
+    return [check for _, check in _clash(pipeline, by_dag | {dag_id: (source.key, str(source))})]
 
 
 def step_failure(run: Row, step: str) -> str:
@@ -137,12 +140,11 @@ def _held(survey: Survey) -> Findings:
     for pipeline in survey.pipelines:
         if since := pipeline.paused_at:
             note = f" {pipeline.pause_note}" if pipeline.pause_note else ""
-            yield (
-                pipeline,
-                _warning("paused", "Paused", fix=_command("resume", pipeline), since=since, detail=note),
+            yield _finding(
+                pipeline, "paused", "Paused", fix=_command("resume", pipeline), since=since, detail=note
             )
         if _allows_no_jobs(pipeline):
-            yield pipeline, _warning("no-jobs", NO_JOBS)
+            yield _finding(pipeline, "no-jobs", NO_JOBS)
 
 
 def _failed_step(survey: Survey) -> Findings:
@@ -158,8 +160,12 @@ def _failed_step(survey: Survey) -> Findings:
             run = next((each for each in survey.recent_runs[pipeline.id] if has_ended(each, step)), None)
             if run and not getattr(run, proof):
                 dag = f" of DAG {run.dag_id}" if run.dag_id else ""
-                title = f"{step_failure(run, step)} That was in run {run.name}{dag}."
-                yield pipeline, Check("failed-step", Result.FAILED, title)
+                yield _finding(
+                    pipeline,
+                    "failed-step",
+                    f"{step_failure(run, step)} That was in run {run.name}{dag}.",
+                    blocks=True,
+                )
                 break
 
 
@@ -169,15 +175,20 @@ def _no_runs(survey: Survey) -> Findings:
     for pipeline, jobs in survey.values(counted(executions, *live_in(survey.each))):
         last = max((run.started_at for run in survey.recent_runs[pipeline.id]), default=limit)
         if max(pipeline.next_run_at or limit, last) < limit and not (jobs or pipeline.paused_at):
-            detail = ", though its schedule had one due. Check that its DAG is not paused, and still loads."
-            yield pipeline, _warning("no-runs", "No run has started", since=last, detail=detail)
+            yield _finding(
+                pipeline,
+                "no-runs",
+                "No run has started",
+                since=last,
+                detail=", though its schedule had one due. Check that its DAG is not paused, and still loads.",
+            )
 
 
 def _last_listing(survey: Survey) -> Findings:
     for pipeline in survey.pipelines:
-        yield from ((pipeline, Check("unlisted", Result.FAILED, each)) for each in pipeline.unlisted or ())
+        yield from (_finding(pipeline, "unlisted", each, blocks=True) for each in pipeline.unlisted or ())
         if pipeline.no_match and not pipeline.paused_at:
-            yield pipeline, _warning("no-match", pipeline.no_match)
+            yield _finding(pipeline, "no-match", pipeline.no_match)
 
 
 def _unlisted_periods(survey: Survey) -> Findings:
@@ -186,10 +197,12 @@ def _unlisted_periods(survey: Survey) -> Findings:
         among(survey.conn, periods.c.source_id, used), periods.c.error.is_not(None)
     )
     for pipeline, error, was_listed in _first_few(survey.rows(failing.order_by(periods.c.was_listed))):
-        title = (
-            f"An earlier period {'was not listed again' if was_listed else 'has never been listed'}. {error}"
+        yield _finding(
+            pipeline,
+            "unlisted-period",
+            f"An earlier period {'was not listed again' if was_listed else 'has never been listed'}. {error}",
+            blocks=not was_listed,
         )
-        yield pipeline, Check("unlisted-period", Result.WARNING if was_listed else Result.FAILED, title)
 
 
 def _events(survey: Survey) -> Findings:
@@ -206,7 +219,7 @@ def _events(survey: Survey) -> Findings:
             "Check the bucket's notification with `batchmap doctor`, and that nothing else pulls from the "
             "subscription.",
         }
-        yield from ((pipeline, _warning(code, title)) for code, title in titles.items() if title)
+        yield from (_finding(pipeline, code, title) for code, title in titles.items() if title)
 
 
 def _broken_or_stalled(survey: Survey) -> Findings:
@@ -225,13 +238,18 @@ def _broken_or_stalled(survey: Survey) -> Findings:
     ):
         job = f"The job of the route {name}" if name else "The job"
         if since:
-            detail = ": ten files in a row failed. Each run sends one batch until a file succeeds."
-            if failed:
-                detail += f" {count(failed, 'file')} failed meanwhile, and will run again after that success."
-            result = Result.FAILED if has_waiting and waiting else Result.WARNING
-            yield pipeline, Check("broken", result, f"{job} has looked broken", since=since, detail=detail)
+            meanwhile = f" {count(failed, 'file')} failed meanwhile, and will run again after that success."
+            yield _finding(
+                pipeline,
+                "broken",
+                f"{job} has looked broken",
+                blocks=has_waiting and waiting,
+                since=since,
+                detail=": ten files in a row failed. Each run sends one batch until a file succeeds."
+                + (meanwhile if failed else ""),
+            )
         if stall and has_waiting:
-            yield pipeline, _warning("stalled", f"{job} did nothing at its last launch. {stall}")
+            yield _finding(pipeline, "stalled", f"{job} did nothing at its last launch. {stall}")
 
 
 def _stuck(survey: Survey) -> Findings:
@@ -245,12 +263,15 @@ def _stuck(survey: Survey) -> Findings:
     ):
         name = short_name(handle or token)
         fix = _command("cancel", pipeline, "--execution", name, "--give-up")
-        title = (
+        yield _finding(
+            pipeline,
+            "stuck",
             f"Execution {name} holds {count(len(members), 'file')} and cannot be settled. "
             f"{problem or 'It was cancelled, and has not stopped.'} "
-            f"If the job is gone for good, free its files with: {fix}"
+            f"If the job is gone for good, free its files with: {fix}",
+            blocks=True,
+            fix=fix,
         )
-        yield pipeline, Check("stuck", Result.FAILED, title, fix)
 
 
 def _companions(survey: Survey) -> Findings:
@@ -269,34 +290,44 @@ def _companions(survey: Survey) -> Findings:
     )
     for id_, key, awaits, spent in survey.conn.execute(query):
         if awaits:  # It may have got its companion just now.
-            title = (
+            yield _finding(
+                survey.by_id[id_],
+                "companions",
                 f"Waiting for companions: {count(survey.backlogs[id_].unready, 'file')}. {key} waits for "
                 f"{awaits.rpartition('/')[2]}{' to be written anew' if spent else ''}."
-                f"{survey.sources[id_].companions.hint(awaits)} The state unready selects them."
+                f"{survey.sources[id_].companions.hint(awaits)} The state unready selects them.",
             )
-            yield survey.by_id[id_], _warning("companions", title)
 
 
 def _blocked(survey: Survey) -> Findings:
     # One refused download may have been chance.
-    where = (*for_reason(survey.each, Reason.BLOCKED), items.c.failures > 1)
-    for pipeline, files, error in survey.samples(items.c.error, *where):
-        title = f"The job keeps failing to read or write {count(files, 'file')}. {error or ''}"
-        yield pipeline, Check("blocked", Result.FAILED, title)
+    for pipeline, files, error in survey.samples(
+        items.c.error, *for_reason(survey.each, Reason.BLOCKED), items.c.failures > 1
+    ):
+        yield _finding(
+            pipeline,
+            "blocked",
+            f"The job keeps failing to read or write {count(files, 'file')}. {error or ''}",
+            blocks=True,
+        )
 
 
 def _put_off(survey: Survey) -> Findings:
     where = (*for_reason(survey.each, Reason.LATER), items.c.put_off_at <= survey.now - _LONG_PUT_OFF)
     for pipeline, files, key in survey.samples(items.c.key, *where):
-        why = _command("why", pipeline, key)
-        title = f"Put off by the job for over a day: {count(files, 'file')}. To see one's history: {why}"
-        yield pipeline, _warning("put-off", title)
+        yield _finding(
+            pipeline,
+            "put-off",
+            f"Put off by the job for over a day: {count(files, 'file')}. To see one's history: "
+            f"{_command('why', pipeline, key)}",
+        )
 
 
 def _rewritten(survey: Survey) -> Findings:
     for pipeline, files, key in survey.samples(items.c.key, *for_reason(survey.each, Reason.REWRITTEN)):
-        title = f"Stopped: {count(files, 'file')}, such as {key}. {REWRITTEN}"
-        yield pipeline, Check("rewritten", Result.FAILED, title)
+        yield _finding(
+            pipeline, "rewritten", f"Stopped: {count(files, 'file')}, such as {key}. {REWRITTEN}", blocks=True
+        )
 
 
 def _untidy(survey: Survey) -> Findings:
@@ -310,8 +341,12 @@ def _untidy(survey: Survey) -> Findings:
         counted(todos, *failing), counted(todos, *failing, todos.c.needs_person), worst
     ):
         if files:
-            title = f"{count(files, 'finished file')} could not be moved or deleted. Later runs try again. {error}"
-            yield pipeline, Check("untidy", Result.FAILED if for_a_person else Result.WARNING, title)
+            yield _finding(
+                pipeline,
+                "untidy",
+                f"{count(files, 'finished file')} could not be moved or deleted. Later runs try again. {error}",
+                blocks=for_a_person,
+            )
 
 
 def _kept(survey: Survey) -> Findings:
@@ -340,30 +375,34 @@ def _kept(survey: Survey) -> Findings:
         if files and survey.sources[pipeline.id].delete_after:
             kept[pipeline.id, Hold(Need.UNPROVEN, pipeline.name)] = files
     for (id_, hold), files in kept.items():
-        title = f"Left in place: {count(files, 'finished file')}. {hold.words(files)}"
-        yield survey.by_id[id_], _warning("kept", title)
+        yield _finding(
+            survey.by_id[id_], "kept", f"Left in place: {count(files, 'finished file')}. {hold.words(files)}"
+        )
 
 
 def _failed_or_retrying(survey: Survey) -> Findings:
-    has_failed = (items.c.retry_at.is_not(None), items.c.reason.is_distinct_from(Reason.LATER))
     for pipeline, retrying in survey.values(
-        counted(items, items.c.pipeline_id == survey.each.id, *has_failed)
+        counted(items, items.c.pipeline_id == survey.each.id, HAS_FAILED_BEFORE)
     ):
         see = f" The errors are under failures ({_command('failures', pipeline)})."
         if failed := survey.counts[pipeline.id][State.FAILED]:
-            title = f"Out of attempts: {count(failed, 'file')}, which will not run unless requeued."
-            yield pipeline, _warning("failed", title, detail=see)
-        if retrying:
-            yield (
+            yield _finding(
                 pipeline,
-                _warning("retrying", f"Failed and to be retried: {count(retrying, 'file')}.", detail=see),
+                "failed",
+                f"Out of attempts: {count(failed, 'file')}, which will not run unless requeued.",
+                detail=see,
+            )
+        if retrying:
+            yield _finding(
+                pipeline, "retrying", f"Failed and to be retried: {count(retrying, 'file')}.", detail=see
             )
 
 
-def _clash(pipeline: Row, by_dag: SourcesByDag) -> Iterator[Check]:
+def _clash(pipeline: Row, by_dag: SourcesByDag) -> Findings:
     if len(set(by_dag.values())) > 1:
         users = "; ".join(f"DAG {dag} on {source}" for dag, (_, source) in sorted(by_dag.items()))
-        yield _warning(
+        yield _finding(
+            pipeline,
             "clash",
             f"The pipeline name {pipeline.name!r} is used with different sources: {users}. Each takes only its own "
             "files, but they share limits and health. Give each its own name or ledger.",
@@ -390,7 +429,7 @@ def _outside(survey: Survey, by_dag: dict[int, SourcesByDag]) -> Findings:
                 f" The source was {earlier[0]} before. If something else still uses this pipeline's name "
                 "for that, give each its own name."
             )
-        yield pipeline, _warning("outside", title)
+        yield _finding(pipeline, "outside", title)
 
 
 def _overdue(survey: Survey) -> Findings:
@@ -419,12 +458,14 @@ def _overdue(survey: Survey) -> Findings:
     )
     for pipeline, first, key in survey.values(*longest):
         if key and (files := late.get(pipeline.id)):
-            title = (
+            yield _finding(
+                pipeline,
+                "overdue",
                 f"Waiting longer than max_wait= ({show_duration(waits[pipeline.id])}): {count(files, 'file')}. "
                 f"The longest wait is {show_duration((survey.now - first).total_seconds())}. "
-                f"To see what holds that file: {_command('why', pipeline, key)}"
+                f"To see what holds that file: {_command('why', pipeline, key)}",
+                blocks=True,
             )
-            yield pipeline, Check("overdue", Result.FAILED, title)
 
 
 def _behind(survey: Survey) -> Findings:
@@ -438,26 +479,24 @@ def _behind(survey: Survey) -> Findings:
         counted(routes, routes.c.pipeline_id == survey.each.id, _IS_TROUBLED),
     ):
         if shortfall := survey.shortfall(pipeline):
-            yield pipeline, _warning("behind", str(shortfall))
+            yield _finding(pipeline, "behind", str(shortfall))
         elif passed >= FEWEST_RUNS:
             is_held = pipeline.paused_at or _allows_no_jobs(pipeline) or troubled
             remedy = "" if is_held else " To catch up sooner, raise MAX_JOBS_LIMIT or FILES_PER_JOB."
-            title = (
+            yield _finding(
+                pipeline,
+                "behind",
                 f"Falling behind: the backlog is {count(survey.backlogs[pipeline.id].files, 'file')}, and the "
-                f"oldest has waited through {count(passed, 'run')}.{remedy}"
+                f"oldest has waited through {count(passed, 'run')}.{remedy}",
             )
-            yield pipeline, _warning("behind", title)
 
 
 def _hand_offs(survey: Survey) -> Findings:
     """Results that have not reached the tasks after `finished`."""
-    query = select(runs.c.id, runs.c.pipeline_id, runs.c.hand_off, runs.c.name, runs.c.dag_id)
-    unsettled = (
-        survey.has(runs.c.pipeline_id),
-        runs.c.hand_off.is_not(None),
-        runs.c.hand_off != HandOff.OWED,
+    unsettled = select(runs.c.id, runs.c.pipeline_id, runs.c.hand_off, runs.c.name, runs.c.dag_id).where(
+        survey.has(runs.c.pipeline_id), runs.c.hand_off.is_not(None), runs.c.hand_off != HandOff.OWED
     )
-    rows = sorted(survey.conn.execute(query.where(*unsettled)))
+    rows = sorted(survey.conn.execute(unsettled))
     results = results_by_run(survey.conn, [row.id for row in rows]) if rows else {}
     for pipeline in survey.pipelines:
         for standing, (code, text) in _HAND_OFFS.items():
@@ -468,18 +507,22 @@ def _hand_offs(survey: Survey) -> Findings:
                     for row in own[:_RUNS_NAMED]
                 )
                 names += f" and {len(own) - _RUNS_NAMED:,} more" if len(own) > _RUNS_NAMED else ""
-                yield pipeline, _warning(code, text.format(runs=names, files=count(files, "file")))
+                yield _finding(pipeline, code, text.format(runs=names, files=count(files, "file")))
 
 
 def _unpruned(survey: Survey) -> Findings:
-    for pipeline in survey.pipelines:
-        if pipeline.listings - pipeline.pruned_listings > _MANY_RUNS:
-            fix = _command("prune", pipeline, "--before", "90d")
-            title = (
-                f"Over {_MANY_RUNS:,} runs have piled up in the ledger. To remove the old ones, use the admin "
-                f"DAG's action prune, or: {fix}"
+    """A run with events= makes several listings, so their number alone would ask before pruning removes anything."""
+    old = (runs.c.pipeline_id == survey.each.id, runs.c.claimed_at < survey.now - timedelta(days=_DAYS_KEPT))
+    busy = [each.id for each in survey.pipelines if each.listings - each.pruned_listings > _MANY_LISTINGS]
+    for pipeline, run in survey.values(select(runs.c.id).where(*old).limit(1)) if busy else ():
+        if run and pipeline.id in busy:
+            fix = _command("prune", pipeline, "--before", f"{_DAYS_KEPT}d")
+            yield _finding(
+                pipeline,
+                "unpruned",
+                f"Old runs have piled up in the ledger. To remove them, use the admin DAG's action prune, or: {fix}",
+                fix=fix,
             )
-            yield pipeline, _warning("unpruned", title, fix=fix)
 
 
 def _sources_by_dag(survey: Survey) -> dict[int, SourcesByDag]:
@@ -507,18 +550,16 @@ def _in_a_lane(*priorities: Priority) -> tuple[Any, ...]:
 
 def _first_few(rows: list[Any]) -> Iterator[Any]:
     """Of rows that start with a pipeline, the first few of each."""
-    by_pipeline = defaultdict(list)
-    for row in rows:
-        by_pipeline[row[0].id].append(row)
-    return (row for its in by_pipeline.values() for row in its[:_SHOWN])
+    by_pipeline = groupby(sorted(rows, key=lambda row: row[0].id), itemgetter(0))
+    return (row for _, its in by_pipeline for row in islice(its, _SHOWN))
 
 
 def _allows_no_jobs(pipeline: Row) -> bool:
     return (limits_of(pipeline) or Limits()).max_jobs_limit == 0
 
 
-def _warning(code: str, title: str, **more: Any) -> Check:
-    return Check(code, Result.WARNING, title, **more)
+def _finding(pipeline: Row, code: str, title: str, *, blocks: bool = False, **more: Any) -> tuple[Row, Check]:
+    return pipeline, Check(code, Result.FAILED if blocks else Result.WARNING, title, **more)
 
 
 def _command(verb: str, pipeline: Row, *options: str) -> str:
