@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
 
-from batchmap.model import Outcome, Priority, Reason, State
+from batchmap.model import Outcome, Reason, State
 from batchmap.policy.needs import Hold
 from batchmap.records.rows import ExecutionRecord, ItemRecord
 from batchmap.sources.archive import target_of
@@ -47,8 +47,8 @@ _NO_JOB: dict[str | None, str] = {
     Outcome.NEVER_STARTED: "Its job never started, so no attempt was used",
 }
 _PRIORITIES = {
-    Priority.HIGH: " It has high priority.",
-    Priority.LOW: " It has low priority, so files that arrive meanwhile go first.",
+    "high": " It has high priority.",
+    "low": " It has low priority, so files that arrive meanwhile go first.",
 }
 _NEAR_MISSES = {
     "root": " It is not under {}.",
@@ -80,13 +80,15 @@ class Event:
     def words(self) -> str:
         """One sentence, without the detail and the execution."""
         outcome = self.execution.outcome if self.execution and self.kind == "untouched" else None
-        words = _NO_JOB.get(outcome) or _WORDS.get(self.kind, self.kind)
         actor = "its job" if self.kind == "skipped" and self.actor is None else self.actor
-        words += f" by {actor}" if actor else ""
-        words += f" after {show_duration(self.seconds)}" if self.seconds is not None else ""
-        if self.version and self.kind in ("found", "overwritten", "done", "failed", "crashed"):
-            words += f" (version {self.version}, {file_size(self.size or 0)})"
-        return f"{words}."
+        tells_version = self.version and self.kind in ("found", "overwritten", "done", "failed", "crashed")
+        parts = [
+            _NO_JOB.get(outcome) or _WORDS.get(self.kind, self.kind),
+            f" by {actor}" if actor else "",
+            f" after {show_duration(self.seconds)}" if self.seconds is not None else "",
+            f" (version {self.version}, {file_size(self.size or 0)})" if tells_version else "",
+        ]
+        return f"{''.join(parts)}."
 
     @property
     def said(self) -> str:
@@ -152,7 +154,6 @@ class Chapter:
     place: int | None = None
     runs_away: int | None = None
     reason: Reason | None = None
-    priority: Priority = Priority.NORMAL
     # While it is failed or retrying.
     failure_group: str | None = None
     # Each companion that it waits for, and any file whose name differs from that only in letter case.
@@ -224,9 +225,10 @@ class Story:
             case State.FAILED if chapter.reason is Reason.OUTAGE:
                 return f"Failed at {when}, while the job looked broken. It runs again once another file succeeds."
             case State.FAILED:
-                attempts = count(item.attempts, "attempt")
-                again = self._or_overwritten() or " or overwritten"
-                return f"Failed at {when}, after {attempts}. It waits until it is requeued{again}."
+                return (
+                    f"Failed at {when}, after {count(item.attempts, 'attempt')}. "
+                    f"It waits until it is requeued{self._or_overwritten() or ' or overwritten'}."
+                )
             case State.RUNNING:
                 return f"Running: run {chapter.run_id} has held it since {when}."
             case State.GONE:
@@ -246,7 +248,7 @@ class Story:
                 )
             case State.SKIPPED:
                 return f"Skipped at {when}. It runs only if it is requeued{self._or_overwritten()}."
-        waiting = self._why_waiting(chapter, zone) + _PRIORITIES.get(chapter.priority, "")
+        waiting = self._why_waiting(chapter, zone) + _PRIORITIES.get(item.priority, "")
         return waiting + (" The pipeline is paused." if self.paused else "")
 
     def lines(self, zone: tzinfo = UTC) -> list[str]:
@@ -258,20 +260,18 @@ class Story:
                 *(f"  {key}" for key in (*self.candidates, self.rest_of_candidates) if key),
             ]
         for chapter in self.chapters:
-            facts = {"Release": chapter.item.release, "Failure group": chapter.failure_group}
             lines += [
                 *(["", f"For {chapter.item.scope}:"] if chapter.item.scope else []),
                 self.verdict(zone, chapter),
                 *(f"    {line}" for line in _quoted(chapter.untold_error)),
-                *_labelled(facts),
+                *_labelled({"Release": chapter.item.release, "Failure group": chapter.failure_group}),
                 "",
                 *(
                     [f"({count(chapter.earlier_events, 'earlier event')} left out)"]
                     * bool(chapter.earlier_events)
                 ),
+                *(line for event in chapter.events for line in _told(event, self.key, zone)),
             ]
-            for event in chapter.events:
-                lines += [f"{show_moment(event.at, zone)}  {event.words}", *_particulars(event, self.key)]
         if self.earlier_chapters:
             lines += ["", f"({count(self.earlier_chapters, 'earlier interval')} left out)"]
         return [printable(line) for line in lines]
@@ -284,7 +284,22 @@ class Story:
     def _why_waiting(self, chapter: Chapter, zone: tzinfo) -> str:
         item = chapter.item
         if chapter.lacks:
-            return _why_unready(chapter, zone) + "".join(map(self.source.companions.hint, chapter.lacks))
+            hints = [
+                *(
+                    f" {near} is there, but differs in letter case."
+                    for near in chapter.lacks.values()
+                    if near
+                ),
+                *(
+                    f" {key} is there, but is left from an earlier upload of this name. Upload or touch it again."
+                    for key in chapter.spent
+                ),
+                *map(self.source.companions.hint, chapter.lacks),
+            ]
+            return (
+                f"Waiting since {show_moment(item.queued_at, zone)} for {' and '.join(chapter.lacks)}, which "
+                f"ready_when= asks for. This uses no attempt.{''.join(hints)}"
+            )
         if item.retry_at and chapter.reason is Reason.LATER:
             return (
                 f"Waiting: put off by its job until {show_moment(item.retry_at, zone)}. This uses no attempt."
@@ -293,9 +308,12 @@ class Story:
             used = f"Waiting for a retry, with {count(item.attempts, 'attempt')} used."
             later = f"A run may take it from {show_moment(item.retry_at, zone)}."
             return f"{used} {'The next run may take it.' if item.retry_at <= self.now else later}"
-        waiting = f"Waiting since {show_moment(item.queued_at, zone)}, number {chapter.place:,} in the queue."
-        runs = {None: "", 1: " The next run should take it."}
-        return waiting + runs.get(chapter.runs_away, f" About {chapter.runs_away or 0:,} runs to go.")
+        # It has no place if a run claimed it while the story was read.
+        place = f", number {chapter.place:,} in the queue" if chapter.place else ""
+        runs = {None: "", 1: " The next run should take it."}.get(
+            chapter.runs_away, f" About {chapter.runs_away or 0:,} runs to go."
+        )
+        return f"Waiting since {show_moment(item.queued_at, zone)}{place}.{runs}"
 
     def _about_the_name(self, zone: tzinfo) -> str:
         """What can be said of a name that has no folder, and may not even be a file's whole name."""
@@ -326,9 +344,8 @@ class Story:
                 hint = _NEAR_MISSES[pattern.near_miss([address_of(self.key)])].format(pattern.root)
                 return f"Never picked up: it does not match the pattern {source.pattern}.{hint}"
             case "companion":
-                names = ", ".join(source.ready_when)
                 return (
-                    f"Never picked up: it is named like a companion (ready_when= has {names}), "
+                    f"Never picked up: it is named like a companion (ready_when= has {', '.join(source.ready_when)}), "
                     "and those are not items."
                 )
             case "scrap":
@@ -351,33 +368,24 @@ class Story:
         )
 
 
-def _why_unready(chapter: Chapter, zone: tzinfo) -> str:
-    hints = "".join(
-        f" {near} is there, but differs in letter case." for near in chapter.lacks.values() if near
-    )
-    hints += "".join(
-        f" {key} is there, but is left from an earlier upload of this name. Upload or touch it again."
-        for key in chapter.spent
-    )
-    return (
-        f"Waiting since {show_moment(chapter.item.queued_at, zone)} for {' and '.join(chapter.lacks)}, which "
-        f"ready_when= asks for. This uses no attempt.{hints}"
-    )
-
-
-def _particulars(event: Event, key: str) -> list[str]:
-    made = {"Output": event.output, "Result": event.result, "Release": event.release}
-    lines = [*filter(None, [event.cause(key)]), *_quoted(event.said), *_labelled(made)]
+def _told(event: Event, key: str, zone: tzinfo) -> list[str]:
+    lines = [
+        *filter(None, [event.cause(key)]),
+        *_quoted(event.said),
+        *_labelled({"Output": event.output, "Result": event.result, "Release": event.release}),
+    ]
     if job := event.execution:
         dag = f" of DAG {job.dag_id}" if job.dag_id else ""
         how = ", ".join(filter(None, [job.outcome or "live", job.cancel_reason]))
         index = "" if job.map_index in (None, -1) else f", map index {job.map_index}"
-        task = job.task_id and f"task {job.task_id}{index}" + (
-            f", try {job.task_try}" if job.task_try else ""
-        )
-        logs = _labelled({"Airflow's log": task, "Log": job.log_url})
-        lines += [f"Run {job.run_id}{dag}, execution {job.name} ({how})", *logs]
-    return [f"    {line}" for line in lines]
+        attempt = f", try {job.task_try}" if job.task_try else ""
+        lines += [
+            f"Run {job.run_id}{dag}, execution {job.name} ({how})",
+            *_labelled(
+                {"Airflow's log": job.task_id and f"task {job.task_id}{index}{attempt}", "Log": job.log_url}
+            ),
+        ]
+    return [f"{show_moment(event.at, zone)}  {event.words}", *(f"    {line}" for line in lines)]
 
 
 def _labelled(facts: dict[str, str | None]) -> list[str]:

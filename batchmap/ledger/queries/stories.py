@@ -14,7 +14,7 @@ from sqlalchemy.sql.expression import ColumnElement
 from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import Row, count_rows
 from batchmap.ledger.db.dialects import among
-from batchmap.ledger.db.rows import known_pipeline, load_items, output_addresses, with_keys
+from batchmap.ledger.db.rows import MAY_BE_TIDIED, known_pipeline, output_addresses, with_keys
 from batchmap.ledger.db.schema import batches, events, executions, items, runs, sources
 from batchmap.ledger.queries.failures import group_with
 from batchmap.ledger.queries.history import execution_records
@@ -33,7 +33,7 @@ from batchmap.ledger.work.lanes import AGE, IS_NEW, QUEUE_ORDER, in_lane, waitin
 from batchmap.ledger.work.queue import Line, is_shared, lines_of, turn_of
 from batchmap.ledger.work.routes import route_rows
 from batchmap.limits import Limits
-from batchmap.model import Doubt, Priority, Reason, State
+from batchmap.model import Doubt, Reason, State
 from batchmap.policy.packing import Entitlement, forecast
 from batchmap.records.status import files_in_a_job
 from batchmap.records.story import Chapter, Event, Story
@@ -75,21 +75,22 @@ class _Counter:
     def ahead_in_line(self, item: Row, lane: Row, lanes: Sequence[Row]) -> _Load:
         """The files before the item, and the batches before its own."""
         files = self._ahead_in_shares(item, lane) if is_shared(lane) else self._new_in(lane, _before(item))
-        batches, per_job = files // self._per_job, self._per_job
-        loads = [_Load(files, batches)]
+        batches = files // self._per_job
         others = [each for each in lanes if each.new_since and each is not lane]
-        if is_shared(lane):
-            for other in others:
-                turns = batches + ((turn_of(other), other.id) < (turn_of(lane), lane.id))
-                loads.append(self._load(min(self._new_in(other), turns * per_job)))
-        elif others:
-            # Lanes merge by the age of each batch's first item.
+        if is_shared(lane) or not others:
+            turns = [
+                (each, batches + ((turn_of(each), each.id) < (turn_of(lane), lane.id))) for each in others
+            ]
+        else:  # Lanes merge by the age of each batch's first item.
             own = select(*AGE).where(*in_lane(self._pipeline, lane), IS_NEW).order_by(*QUEUE_ORDER)
-            first = self._conn.execute(own.offset(batches * per_job).limit(1)).first() or item
-            for other in (each for each in others if each.new_since <= first.queued_at):
-                turns = self._load(self._new_in(other, _before(first))).batches
-                loads.append(self._load(min(self._new_in(other), turns * per_job)))
-        return _sum(loads)
+            first = self._conn.execute(own.offset(batches * self._per_job).limit(1)).first() or item
+            turns = [
+                (each, self._load(self._new_in(each, _before(first))).batches)
+                for each in others
+                if each.new_since <= first.queued_at
+            ]
+        loads = (self._load(min(self._new_in(other), number * self._per_job)) for other, number in turns)
+        return _sum([_Load(files, batches), *loads])
 
     def _ahead_in_shares(self, item: Row, lane: Row) -> int:
         """Each share sends as many files first as the item's own does, or one more if its turn is earlier."""
@@ -100,9 +101,11 @@ class _Counter:
         return sum(min(files, rounds + ((share <= last, share) < own_turn)) for share, files in waiting)
 
     def _new_in(self, lane: Row, *where: ColumnElement[bool]) -> int:
-        if not lane.new_since:
-            return 0
-        return count_rows(self._conn, items, *in_lane(self._pipeline, lane), IS_NEW, *where)
+        return (
+            count_rows(self._conn, items, *in_lane(self._pipeline, lane), IS_NEW, *where)
+            if lane.new_since
+            else 0
+        )
 
     def _load(self, files: int, most: int | None = None) -> _Load:
         return _Load(files, math.ceil(files / min(most or self._per_job, self._per_job)))
@@ -137,12 +140,15 @@ def why(conn: Connection, name: str, key: str) -> Story:
             story, key=key, absence=absence, candidates=like[:SHOWN], more_candidates=len(like[SHOWN:])
         )
     same = with_keys(conn, pipeline, keys)
-    rest = ("id", "batch_id", "reason", "found_at", "failure_group", "priority", "served", "doubt")
-    query = select(*dict.fromkeys([*RECORD_COLUMNS, *(items.c[each] for each in rest)])).where(same)
-    rows = conn.execute(query.order_by(items.c.id.desc()).limit(SHOWN)).all()
-    chapters = [_chapter(conn, pipeline, row) for row in rows]
+    query = select(*dict.fromkeys([*RECORD_COLUMNS, *items.c]), MAY_BE_TIDIED.label("may_be_tidied")).where(
+        same
+    )
+    chapters = [
+        _chapter(conn, pipeline, row)
+        for row in conn.execute(query.order_by(items.c.id.desc()).limit(SHOWN)).all()
+    ]
     return replace(
-        story, key=keys[0], chapters=chapters, earlier_chapters=count_rows(conn, items, same) - len(rows)
+        story, key=keys[0], chapters=chapters, earlier_chapters=count_rows(conn, items, same) - len(chapters)
     )
 
 
@@ -169,14 +175,15 @@ def _chapter(conn: Connection, pipeline: Row, item: Row) -> Chapter:
     told[:0] = [] if earlier else _pruned(item, told)
     told[:0] = [] if earlier else _discovery(item, told)
     if item.state == State.RUNNING:
-        live = execution_records(conn, batches.c.id == item.batch_id, executions.c.ended_at.is_(None))
         told += [
             Event(each.sent_at or each.created_at, "launched", execution=each, release=each.release)
-            for each in live
+            for each in execution_records(
+                conn, batches.c.id == item.batch_id, executions.c.ended_at.is_(None)
+            )
         ]
     holder = select(runs.c.name).select_from(batches.join(runs)).where(batches.c.id == item.batch_id)
     lacks, spent = _lacks(conn, pipeline, item)
-    position, runs_away = _position(conn, pipeline, item.id)
+    position, runs_away = _position(conn, pipeline, item)
     return Chapter(
         item=as_record(item),
         events=told,
@@ -185,12 +192,11 @@ def _chapter(conn: Connection, pipeline: Row, item: Row) -> Chapter:
         place=position,
         runs_away=runs_away,
         reason=item.reason and Reason(item.reason),
-        priority=Priority(item.priority),
         failure_group=item.failure_group and group_with(conn, pipeline, item.failure_group),
         lacks=lacks,
         spent=spent,
         made_nothing=item.doubt == Doubt.EMPTY,
-        whereabouts=whereabouts(conn, pipeline, item.id),
+        whereabouts=whereabouts(conn, pipeline, item),
     )
 
 
@@ -200,8 +206,9 @@ def _lacks(conn: Connection, pipeline: Row, item: Row) -> tuple[dict[str, str | 
         return {}, []
     (its,) = lacking(conn, pipeline, SourceSpec.from_json(pipeline.source).companions, [item])
     spent = [key for key, is_spent in its.items() if is_spent]
-    missing = its or [item.awaits]
-    return {key: None if key in spent else in_another_case(conn, pipeline.id, key) for key in missing}, spent
+    return {
+        key: None if key in spent else in_another_case(conn, pipeline.id, key) for key in its or [item.awaits]
+    }, spent
 
 
 def _pruned(item: Row, told: list[Event]) -> list[Event]:
@@ -216,11 +223,9 @@ def _pruned(item: Row, told: list[Event]) -> list[Event]:
 def _discovery(item: Row, told: list[Event]) -> list[Event]:
     """Discovery writes no event, but the item's row tells when it was."""
     at, kinds = item.found_at or item.queued_at, [each.kind for each in told]
-    if kinds[:1] == ["imported"] or any(each.at < at for each in told):
-        return []
-    if item.found_at is None and {"overwritten", "returned"} & set(
-        kinds
-    ):  # The first ledger format lost the time.
+    # The first ledger format did not keep the time.
+    is_lost = item.found_at is None and {"overwritten", "returned"} & set(kinds)
+    if is_lost or kinds[:1] == ["imported"] or any(each.at < at for each in told):
         return []
     # If the first version has been replaced, its details are lost.
     if kinds[:1] == ["overwritten"] or (item.found_at and not told):
@@ -229,19 +234,16 @@ def _discovery(item: Row, told: list[Event]) -> list[Event]:
     return [Event(at, "found", version=first.version, size=first.size)]
 
 
-def _position(conn: Connection, pipeline: Row, item_id: int) -> tuple[int | None, int | None]:
+def _position(conn: Connection, pipeline: Row, item: Row) -> tuple[int | None, int | None]:
     """The item's number in the queue, and which run from now should take it. It uses the claim's own queues.
 
     Only an untried item has a position. The run is None while runs launch nothing, or its job does not work.
     """
-    columns = (items.c.state, items.c.priority, items.c.lane_id, *QUEUE_ORDER[:-1])
-    (item,) = load_items(conn, [item_id], *columns)
     lanes = waiting_lanes(conn, pipeline) if item.state == State.PENDING and not item.retry_at else ()
     lane = next((each for each in lanes if (each.priority, each.id) == (item.priority, item.lane_id)), None)
     if lane is None:
         return None, None
-    known = limits_of(pipeline)
-    limits = known or Limits()
+    limits = limits_of(pipeline) or Limits()
     files, size, _ = Survey(conn, pipeline).backlogs[pipeline.id] if limits.max_bytes_per_job else (0, 0, 0)
     per_job = files_in_a_job(limits, files, size)
     counter = _Counter(conn, pipeline, per_job)
@@ -254,7 +256,7 @@ def _position(conn: Connection, pipeline: Row, item_id: int) -> tuple[int | None
     queues = [line.queue_of(iter(range(0))) for line in lines]
     runs, before = forecast(queues, batches, own.name, limits.max_jobs_limit or 1, pipeline.served or ())
     others = sum(min(load.files, before[name] * per_job) for name, load in loads.items())
-    is_moving = known and limits.max_jobs_limit and own.entitlement is Entitlement.EQUAL
+    is_moving = pipeline.limits and limits.max_jobs_limit and own.entitlement is Entitlement.EQUAL
     return 1 + ahead.files + others, runs if is_moving and not pipeline.paused_at else None
 
 

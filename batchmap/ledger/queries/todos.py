@@ -33,15 +33,14 @@ def tidying_of(conn: Connection, pipeline: Row, moved: int, deleted: int) -> Tid
     return Tidying(moved, deleted, files, due and max(due, pipeline.now))
 
 
-def whereabouts(conn: Connection, pipeline: Row, item_id: int) -> Whereabouts | None:
-    """None for an item that tidying does not concern."""
+def whereabouts(conn: Connection, pipeline: Row, item: Row) -> Whereabouts | None:
+    """None for an item that tidying does not concern. The row has all its columns, and `may_be_tidied`."""
     source = SourceSpec.from_json(pipeline.source)
-    item = conn.execute(select(items, MAY_BE_TIDIED.label("may")).where(items.c.id == item_id)).one()
     if item.state != State.DONE or not (item.tidied_at or source.tidies):
         return None
-    todo = conn.execute(select(todos).where(IS_CURRENT, items.c.id == item_id)).first()
+    todo = conn.execute(select(todos).where(IS_CURRENT, items.c.id == item.id)).first()
     missed = select(events.c.id).where(
-        events.c.item_id == item_id, events.c.kind == "missed", events.c.at >= item.updated_at
+        events.c.item_id == item.id, events.c.kind == "missed", events.c.at >= item.updated_at
     )
     file = File(item.key, item.version, item.updated_at)
     hold = who_needs(conn, pipeline, source, [file], {}).get(file)
@@ -50,7 +49,7 @@ def whereabouts(conn: Connection, pipeline: Row, item_id: int) -> Whereabouts | 
     return Whereabouts(
         tidied_at=item.tidied_at,
         moved_to=item.moved_to,
-        was_processed=bool(item.may),
+        was_processed=bool(item.may_be_tidied),
         was_missed=bool(conn.execute(missed).first()),
         error=todo.error if todo else None,
         hold=None if hold == (Need.WEEK, pipeline.name) else hold,

@@ -1,12 +1,17 @@
+import re
 from datetime import timedelta
 
 import pytest
+from sqlalchemy import event
 
+from batchmap import Ledger
+from batchmap.ledger.db.schema import events
+from batchmap.ledger.queries import stories
 from batchmap.ledger.work import launches
 from batchmap.model import Fate, Handle
 from batchmap.selection import Selection
 from batchmap.text.times import parse_zone
-from tests.support.books import EPOCH, listed, numbered
+from tests.support.books import EPOCH, Books, listed, numbered
 
 
 def test_a_whole_story(books):
@@ -99,3 +104,19 @@ def test_a_file_that_its_job_put_off_or_skipped_has_not_failed(books):
     assert later.verdict().startswith("Waiting: put off by its job until ")
     assert later.chapters[0].events[-1].words == "Put off by its job, so no attempt was used."
     assert skipped.chapters[0].events[-1].words == "Skipped by its job."
+
+
+@pytest.mark.service
+def test_a_file_that_is_claimed_while_its_story_is_read_still_has_one(postgres):
+    with Ledger(url := postgres.create_database()) as ledger, Ledger(url) as other:
+        Books(ledger).see(numbered(1))
+
+        def why_during_a_claim(conn):
+            @event.listens_for(conn, "before_cursor_execute")
+            def claim(conn, cursor, statement, *_):
+                if events.name in statement and not other.counts("clips")["running"]:
+                    Books(other).claim()
+
+            return stories.why(conn, "clips", "00000")
+
+        assert re.fullmatch(r"Waiting since [^,]*\.", ledger.read(why_during_a_claim).verdict())

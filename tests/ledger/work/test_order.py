@@ -47,7 +47,7 @@ def requeue(books, folder, priority=None, **options):
 
 
 def priority_of(books, folder):
-    return books.ledger.why(books.name, f"{folder}/00000.mp4").chapters[0].priority.word
+    return books.ledger.why(books.name, f"{folder}/00000.mp4").chapters[0].item.priority
 
 
 def test_five_files_behind_another_folders_50000_run_next_and_no_job_is_idle(books):
