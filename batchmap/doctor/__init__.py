@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from batchmap.doctor.events import check_events
@@ -24,15 +24,18 @@ def examine(
 
     `named` says that each value has a task of its own, and `beside` has the DAG's pipelines.
     """
-    yield from _attempt(host, "ledger", check_ledger(pipeline, host))
-    yield from _attempt(host, "variables", check_limits(pipeline, host, named))
-    if isinstance(pipeline.source, Results):
-        yield from _attempt(host, "source", check_results(pipeline, pipeline.source, host, beside))
-    else:
-        yield from _attempt(host, "source", check_source(pipeline.source, host))
-    yield from _attempt(host, "tidying", check_tidying(pipeline.source, host))
-    if isinstance(pipeline.source, Files):
-        yield from _attempt(host, "subscription", check_events(pipeline.source, host))
+    source = pipeline.source
+    general = {
+        "ledger": check_ledger(pipeline, host),
+        "variables": check_limits(pipeline, host, named),
+        "source": check_results(pipeline, source, host, beside)
+        if isinstance(source, Results)
+        else check_source(source, host),
+        "tidying": check_tidying(source, host),
+        "subscription": check_events(source, host) if isinstance(source, Files) else (),
+    }
+    for subject, its in general.items():
+        yield from _attempt(host, subject, its)
     own_runners = (name for name, route in pipeline.routes.items() if route.runner)
     for route in (DEFAULT_ROUTE, *own_runners):
         runner = pipeline.runner_for(route).on(host)
@@ -44,7 +47,7 @@ def examine(
 
 
 def _attempt(
-    host: Host, subject: str, checks: Iterator[Check], grant: Callable[[], str | None] = lambda: None
+    host: Host, subject: str, checks: Iterable[Check], grant: Callable[[], str | None] = lambda: None
 ) -> Iterator[Check]:
     """An error that no check expected is a failure too. Its message names the remedy."""
     try:

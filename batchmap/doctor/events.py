@@ -40,13 +40,21 @@ def check_events(source: Files, host: Host) -> Iterator[Check]:
         yield Check("subscription", Result.FAILED, str(error), _create(name, "TOPIC"))
         return
     except Denied:
-        unseen = "Its topic, expiry and filter, and so the bucket's notification, cannot be seen. Runs do not need to."
-        yield Check("subscription", Result.UNCHECKED, unseen, grant("roles/pubsub.viewer"))
+        yield Check(
+            "subscription",
+            Result.UNCHECKED,
+            "Its topic, expiry and filter, and so the bucket's notification, cannot be seen. Runs do not need to.",
+            grant("roles/pubsub.viewer"),
+        )
     if subscription.may_consume():
         yield Check("subscription", Result.OK, f"This account may pull from {name}.")
     else:
-        refused = f"This account may not pull from {name}{'' if found else ', or it does not exist'}."
-        yield Check("subscription", Result.FAILED, refused, grant("roles/pubsub.subscriber"))
+        yield Check(
+            "subscription",
+            Result.FAILED,
+            f"This account may not pull from {name}{'' if found else ', or it does not exist'}.",
+            grant("roles/pubsub.subscriber"),
+        )
     if found and found.topic == _DELETED:
         yield Check(
             "subscription",
@@ -63,25 +71,35 @@ def _check_settings(name: str, found: Any) -> Iterator[Check]:
     update = partial(_gcloud, "pubsub", "subscriptions", "update", name)
     sinks = (found.push_config.push_endpoint, found.bigquery_config.table, found.cloud_storage_config.bucket)
     if found.detached or any(sinks):
-        text = (
-            "It sends its messages elsewhere, or was detached. Give PubSub() a pull subscription of its own."
-        )
-        yield Check("subscription", Result.FAILED, text, _create("NEW_NAME", found.topic))
-    if found.filter:
-        text = f"It has the filter {found.filter}. A file whose message that leaves out waits for relist=."
-        yield Check("subscription", Result.WARNING, text, _anew(name, found.topic))
-    if "retry_policy" in found or found.dead_letter_policy.dead_letter_topic:
-        text = (
-            "It has a retry policy or a dead-letter topic. A waker looks at messages and gives them back, so they "
-            "would come late or not at all, and their files would wait for relist=."
-        )
         yield Check(
-            "subscription", Result.WARNING, text, update("--clear-retry-policy", "--clear-dead-letter-policy")
+            "subscription",
+            Result.FAILED,
+            "It sends its messages elsewhere, or was detached. Give PubSub() a pull subscription of its own.",
+            _create("NEW_NAME", found.topic),
+        )
+    if found.filter:
+        yield Check(
+            "subscription",
+            Result.WARNING,
+            f"It has the filter {found.filter}. A file whose message that leaves out waits for relist=.",
+            _anew(name, found.topic),
+        )
+    if "retry_policy" in found or found.dead_letter_policy.dead_letter_topic:
+        yield Check(
+            "subscription",
+            Result.WARNING,
+            "It has a retry policy or a dead-letter topic. A waker looks at messages and gives them back, so they "
+            "would come late or not at all, and their files would wait for relist=.",
+            update("--clear-retry-policy", "--clear-dead-letter-policy"),
         )
     # No policy means the default, and a policy with no time means never.
     if ttl := found.expiration_policy.ttl if "expiration_policy" in found else timedelta(days=31):
-        text = f"It is deleted after {show_duration(ttl.total_seconds())} without use, as when the DAG is paused."
-        yield Check("subscription", Result.WARNING, text, update(_NEVER))
+        yield Check(
+            "subscription",
+            Result.WARNING,
+            f"It is deleted after {show_duration(ttl.total_seconds())} without use, as when the DAG is paused.",
+            update(_NEVER),
+        )
 
 
 def _check_notification(source: Files, host: Host, subscription: Subscription, topic: str) -> Iterator[Check]:
@@ -99,8 +117,12 @@ def _check_notification(source: Files, host: Host, subscription: Subscription, t
         with storage.serving("source", pattern.root):
             configurations = storage.notifications(bucket)
     except Denied:
-        text = f"This account may not see them, and runs do not need to. One must publish to {topic}."
-        yield Check("notification", Result.UNCHECKED, text, _gcloud(*in_bucket, "list", f"gs://{bucket}"))
+        yield Check(
+            "notification",
+            Result.UNCHECKED,
+            f"This account may not see them, and runs do not need to. One must publish to {topic}.",
+            _gcloud(*in_bucket, "list", f"gs://{bucket}"),
+        )
         return
     prefixes = tuple(each.get("object_name_prefix", "") for each in configurations if _announces(each, topic))
     if left_out := [each for each in pattern.prefixes if not parse(each).name.startswith(prefixes)]:
@@ -109,11 +131,11 @@ def _check_notification(source: Files, host: Host, subscription: Subscription, t
             "--payload-format=none",
             *([f"--object-prefix={folder}"] if folder else []),
         )
-        text = (
-            f"No notification announces all uploads under {left_out[0]} to {topic}, so they wait for relist=."
-        )
         yield Check(
-            "notification", Result.FAILED, text, _gcloud(*in_bucket, "create", f"gs://{bucket}", *options)
+            "notification",
+            Result.FAILED,
+            f"No notification announces all uploads under {left_out[0]} to {topic}, so they wait for relist=.",
+            _gcloud(*in_bucket, "create", f"gs://{bucket}", *options),
         )
     else:
         yield Check("notification", Result.OK, f"gs://{bucket} announces uploads to {topic}.")
@@ -133,19 +155,22 @@ def _check_publisher(subscription: Subscription, topic: str, bucket: str) -> Che
     try:
         members = subscription.members_on(topic, _PUBLISHERS)
     except Denied:
-        text = "This account may not see whether Cloud Storage's service agent has roles/pubsub.publisher on the topic."
         return Check(
-            "notification", Result.UNCHECKED, text, _gcloud("pubsub", "topics", "get-iam-policy", topic)
+            "notification",
+            Result.UNCHECKED,
+            "This account may not see whether Cloud Storage's service agent has roles/pubsub.publisher on the topic.",
+            _gcloud("pubsub", "topics", "get-iam-policy", topic),
         )
     if any(member.endswith(_AGENT) for member in members):
         return Check("notification", Result.OK, "Cloud Storage may publish to the topic.")
-    text = (
-        f"The topic gives Cloud Storage no right to publish. Unless its project does, gs://{bucket} announces "
-        "nothing."
-    )
     binding = commands.binding(f"service-BUCKET_PROJECT_NUMBER{_AGENT}", "roles/pubsub.publisher")
-    grant = _gcloud("pubsub", "topics", "add-iam-policy-binding", topic, *binding)
-    return Check("notification", Result.WARNING, text, grant)
+    return Check(
+        "notification",
+        Result.WARNING,
+        f"The topic gives Cloud Storage no right to publish. Unless its project does, gs://{bucket} announces "
+        "nothing.",
+        _gcloud("pubsub", "topics", "add-iam-policy-binding", topic, *binding),
+    )
 
 
 def _create(name: str, topic: str) -> str:

@@ -7,7 +7,7 @@ import secrets
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
-from itertools import islice, takewhile
+from itertools import filterfalse, islice, takewhile
 from pathlib import Path
 
 from batchmap.core.binding import BoundPipeline, Settings
@@ -66,15 +66,14 @@ def check_results(
 
 
 def _first_match(source: Source, host: Host) -> Check:
-    searched, companions = 0, source.spec(host).companions
-    for page in islice(source.pages(host, {}), _PAGES_SEARCHED):
-        searched += 1
-        for key, version in page.versions.items():
-            if companions.resembles(key):
-                continue
-            source.finder(host)(Item(key, version, 0))  # Listing and reading are separate permissions.
+    companions, pages = source.spec(host).companions, iter(source.pages(host, {}))
+    for page in islice(pages, _PAGES_SEARCHED):
+        for key in filterfalse(companions.resembles, page.versions):
+            source.finder(host)(
+                Item(key, page.versions[key], 0)
+            )  # Listing and reading are separate permissions.
             return Check("source", Result.OK, f"{source!r} lists, for example, {key}")
-    if searched == _PAGES_SEARCHED:
+    if next(pages, None) is not None:
         return Check(
             "source", Result.WARNING, f"{source!r} can be listed, but its first pages hold no match."
         )
@@ -123,9 +122,9 @@ def _probe(runner: Runner) -> None:
 def check_tidying(source: Source, host: Host) -> Iterator[Check]:
     try:
         spec = source.spec(host)
-    except BatchmapError as error:
-        if isinstance(error, BadTarget):  # Any other is the source's check to report.
-            raise
+    except BadTarget:
+        raise
+    except BatchmapError:  # It is the source's check to report.
         return
     if not spec.tidies:
         return

@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 
 from batchmap.clouds import commands
@@ -29,8 +29,7 @@ def check_ledger(pipeline: Pipeline, host: Host) -> Iterator[Check]:
     setting = None
     try:
         url, setting = host.ledger_url(pipeline.ledger)
-        ledger = Ledger(url, setting=setting, create=False)
-        with ledger:
+        with Ledger(url, setting=setting, create=False) as ledger:
             if ledger.file and (problem := _unwritable(ledger.file.parent)):
                 yield problem
                 return
@@ -42,19 +41,28 @@ def check_ledger(pipeline: Pipeline, host: Host) -> Iterator[Check]:
         return
     location = condition.location
     if condition.missing_grant:
-        # Current tables work without it, until an upgrade.
-        result = Result.WARNING if condition.is_current else Result.FAILED
-        grant = shlex.join(["psql", "ADMIN_URL", "-c", condition.missing_grant])
-        yield Check("ledger", result, f"The user of {location} may not create or upgrade tables.", grant)
-    elif condition.revision is None:
-        text = (
-            f"{location} holds no ledger yet, and the first run creates one. If this pipeline has run before, "
-            f"{setting} names the wrong database, and every file would run again."
+        yield Check(
+            "ledger",
+            # Current tables work without it, until an upgrade.
+            Result.WARNING if condition.is_current else Result.FAILED,
+            f"The user of {location} may not create or upgrade tables.",
+            shlex.join(["psql", "ADMIN_URL", "-c", condition.missing_grant]),
         )
-        yield Check("ledger", Result.WARNING, text, _UPGRADE)
+    elif condition.revision is None:
+        yield Check(
+            "ledger",
+            Result.WARNING,
+            f"{location} holds no ledger yet, and the first run creates one. If this pipeline has run before, "
+            f"{setting} names the wrong database, and every file would run again.",
+            _UPGRADE,
+        )
     elif not condition.is_current:
-        text = f"{location} has the older format {condition.revision}. The next run upgrades it; back it up first."
-        yield Check("ledger", Result.WARNING, text, _UPGRADE)
+        yield Check(
+            "ledger",
+            Result.WARNING,
+            f"{location} has the older format {condition.revision}. The next run upgrades it; back it up first.",
+            _UPGRADE,
+        )
     else:
         yield Check(
             "ledger", Result.OK, f"{location}, from {setting}, has the current format {condition.revision}."
@@ -93,20 +101,33 @@ def check_limits(pipeline: Pipeline, host: Host, named: bool) -> Iterator[Check]
         except ConfigError as error:  # The last Variable that was asked for is the faulty one.
             if name == "max_running_jobs" and asked[-1].endswith("MAX_JOBS_LIMIT"):
                 continue  # Its default is at fault, and has been reported.
-            fix = commands.airflow("variables set", asked[-1], str(default).lower())
-            problems.append(Check("variables", Result.FAILED, str(error), fix))
+            problems.append(
+                Check(
+                    "variables",
+                    Result.FAILED,
+                    str(error),
+                    commands.airflow("variables set", asked[-1], str(default).lower()),
+                )
+            )
     problems += _misspelt(pipeline.name, host)
     limits = Limits(**values)
     if limits.max_jobs_limit == 0:
-        fix = set_own("max_jobs_limit", Limits.max_jobs_limit)
-        problems.append(Check("variables", Result.WARNING, NO_JOBS, fix))
+        problems.append(
+            Check("variables", Result.WARNING, NO_JOBS, set_own("max_jobs_limit", Limits.max_jobs_limit))
+        )
     # A route, or a task of its own for each value, may make batches of one whatever the limit is.
     has_larger_batches = (
         "files_per_job" in values and limits.files_per_job > 1 and not (pipeline.routes or named)
     )
     if has_larger_batches and pipeline.runner_for(DEFAULT_ROUTE).needs_batches_of_one:
-        text = f"The command, args= or env= names {ITEM_PLACEHOLDER}, but FILES_PER_JOB is {limits.files_per_job}."
-        problems.append(Check("variables", Result.FAILED, text, set_own("files_per_job", 1)))
+        problems.append(
+            Check(
+                "variables",
+                Result.FAILED,
+                f"The command, args= or env= names {ITEM_PLACEHOLDER}, but FILES_PER_JOB is {limits.files_per_job}.",
+                set_own("files_per_job", 1),
+            )
+        )
     shown = ", ".join(f"{name.upper()}={str(value).lower()}" for name, value in values.items())
     unread = Check("variables", Result.UNCHECKED, f"Unless a Variable that was not read sets them: {shown}")
     yield from problems or [Check("variables", Result.OK, shown) if host.sees_all_settings else unread]
@@ -119,19 +140,25 @@ def _unwritable(folder: Path) -> Check | None:
     if os.access(folder, os.W_OK):
         return None
     fix = ["chmod", "u+w"] if os.path.lexists(folder) else ["mkdir", "-p"]
-    text = f"The ledger's folder {folder} is missing or read-only."
-    return Check("ledger", Result.FAILED, text, shlex.join([*fix, str(folder)]))
+    return Check(
+        "ledger",
+        Result.FAILED,
+        f"The ledger's folder {folder} is missing or read-only.",
+        shlex.join([*fix, str(folder)]),
+    )
 
 
 def _misspelt(pipeline: str, host: Host) -> Iterator[Check]:
-    for name in (each.name for each in fields(Limits)):
+    for name in asdict(Limits()):
         own = f"{pipeline}__{name.upper()}"
         spellings = {name: name.upper(), f"{pipeline}__{name}": own, f"{pipeline}_{name.upper()}": own}
         for wrong, right in spellings.items():
             if (value := host.variable(wrong)) is not None and host.variable(right) is None:
-                text = f"The Variable {wrong} is not read. Its name would have to be {right}."
                 yield Check(
-                    "variables", Result.WARNING, text, commands.airflow("variables set", right, str(value))
+                    "variables",
+                    Result.WARNING,
+                    f"The Variable {wrong} is not read. Its name would have to be {right}.",
+                    commands.airflow("variables set", right, str(value)),
                 )
 
 

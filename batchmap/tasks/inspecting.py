@@ -71,15 +71,13 @@ def pipelines_in(path: str | os.PathLike[str]) -> list[Deployed]:
         raise ConfigError(f"Airflow cannot import {path}: {error.strip().splitlines()[-1]}")
     deployed = []
     for dag in bag.dags.values():
-        tasks: dict[Pipeline, list[Any]] = {}
-        for task in dag.tasks:
-            if pipeline := pipeline_of(task):
-                tasks.setdefault(pipeline, []).append(task)
-        for pipeline, own in tasks.items():
+        for pipeline in dict.fromkeys(filter(None, map(pipeline_of, dag.tasks))):
+            own = [task for task in dag.tasks if pipeline_of(task) is pipeline]
             named = any(task.python_callable.__name__ == "run_item" for task in own)
             waker = waker_among(bag.dags, dag.dag_id, pipeline)
-            defers = bool(waker) or any(map(compat.defers, own))
-            deployed.append(Deployed(dag, pipeline, defers, named, waker))
+            deployed.append(
+                Deployed(dag, pipeline, bool(waker) or any(map(compat.defers, own)), named, waker)
+            )
     if not deployed:
         raise ConfigError(f"{path} has no DAG with batchmap tasks. Give the file that calls tasks.process().")
     return deployed
@@ -91,14 +89,11 @@ def scheduled_runs(dag: Any) -> Iterator[Scheduled]:
     return starmap(Scheduled, compat.scheduled_runs(dag, earliest, dag.end_date, catchup=dag.catchup))
 
 
-def terminal_host(dag: Any = None, scheduled: Scheduled | None = None) -> AirflowHost:
-    """This machine's Airflow, for Variables and connections. With a DAG, as its next run would see it."""
-    if dag is None:
-        return AirflowHost()
+def terminal_host(dag: Any, scheduled: Scheduled | None) -> AirflowHost:
+    """This machine's Airflow, for Variables and connections, as the DAG's next run would see it."""
     now = datetime.now(UTC)
     interval = (scheduled and scheduled.interval) or Interval(now, now)
     dates = compat.date_variables(Tick(interval.start, interval))
-    variables = _Variables()
     return AirflowHost(
         {
             **dates,
@@ -108,7 +103,7 @@ def terminal_host(dag: Any = None, scheduled: Scheduled | None = None) -> Airflo
             "run_id": f"plan__{now.isoformat()}",
             "params": dag.params,
             "macros": compat.macros(),
-            "var": SimpleNamespace(value=variables),
+            "var": SimpleNamespace(value=_Variables()),
         }
     )
 
@@ -133,12 +128,13 @@ def check_dag_file(dag_file: str | os.PathLike[str], *, in_task: bool = False) -
             *([_waker(deployed.waker, deployed.dag, in_task, has_database)] if deployed.waker else []),
         ]
         about = {"dag": deployed.dag.dag_id, "pipeline": deployed.pipeline.name}
-        lines.append(f"Pipeline {about['pipeline']} in DAG {about['dag']}")
-        lines += [line for check in checks for line in check.lines()]
+        lines += [
+            f"Pipeline {about['pipeline']} in DAG {about['dag']}",
+            *(line for check in checks for line in check.lines()),
+        ]
         records += [about | check.facts() for check in checks]
         all_checks += checks
-    ok = all(check.result != Result.FAILED for check in all_checks)
-    return Answer([*lines, summary(all_checks)], records, ok)
+    return Answer([*lines, summary(all_checks)], records, not any(check.blocks for check in all_checks))
 
 
 def _triggerer(is_needed: bool, in_task: bool, has_database: bool) -> Check:
@@ -148,16 +144,22 @@ def _triggerer(is_needed: bool, in_task: bool, has_database: bool) -> Check:
     if not has_database:
         return Check("triggerer", Result.UNCHECKED, "Tasks defer, so Airflow needs a triggerer.", start)
     if in_task and compat.AIRFLOW_3:  # There a task cannot read Airflow's own database.
-        text = (
-            "Tasks defer, and a task cannot see the triggerer. If Airflow's home page shows none, start one."
+        return Check(
+            "triggerer",
+            Result.UNCHECKED,
+            "Tasks defer, and a task cannot see the triggerer. If Airflow's home page shows none, start one.",
+            start,
         )
-        return Check("triggerer", Result.UNCHECKED, text, start)
     from airflow.api.common.airflow_health import get_airflow_health
 
     if get_airflow_health()["triggerer"]["status"] == "healthy":
         return Check("triggerer", Result.OK, "A triggerer is running.")
-    text = "Tasks defer, but no triggerer is running, so they would wait for ever."
-    return Check("triggerer", Result.FAILED, text, start)
+    return Check(
+        "triggerer",
+        Result.FAILED,
+        "Tasks defer, but no triggerer is running, so they would wait for ever.",
+        start,
+    )
 
 
 def _waker(waker: str, dag: Any, in_task: bool, has_database: bool) -> Check:
@@ -165,11 +167,15 @@ def _waker(waker: str, dag: Any, in_task: bool, has_database: bool) -> Check:
     can_tell = has_database and not (in_task and compat.AIRFLOW_3)
     paused = compat.is_paused(waker) if can_tell else None
     if paused:
-        text = f"The DAG {waker} is paused, so files wait for a scheduled run."
-        return Check("waker", Result.WARNING, text, unpause)
+        return Check(
+            "waker", Result.WARNING, f"The DAG {waker} is paused, so files wait for a scheduled run.", unpause
+        )
     if dag.max_active_runs == 1:
-        text = f"{dag.dag_id} has max_active_runs=1, so one long job holds up every new file. Raise it."
-        return Check("waker", Result.WARNING, text)
+        return Check(
+            "waker",
+            Result.WARNING,
+            f"{dag.dag_id} has max_active_runs=1, so one long job holds up every new file. Raise it.",
+        )
     if paused is None:
         why = "Airflow has not read" if can_tell else "This check cannot see the state of"
         return Check("waker", Result.UNCHECKED, f"{why} the DAG {waker}. It must not be paused.", unpause)
