@@ -91,11 +91,16 @@ class Report(Tally):
     def headline(self) -> str:
         sizes = f" {self.batch_sizes}" if len(self.batch_sizes) <= FAILURES_SHOWN else ""
         jobs = f" in {count(len(self.batch_sizes), 'job')}{sizes}" if self.batch_sizes else ""
-        parts = [f"{self.new:,} new", f"{self.done:,} done{jobs}"]
-        others = ("unfinished", "put_off", "skipped", "gone")
-        parts += [f"{n:,} {name.replace('_', ' ')}" for name in others if (n := getattr(self, name))]
+        others = {
+            "unfinished": self.unfinished,
+            "put off": self.put_off,
+            "skipped": self.skipped,
+            "gone": self.gone,
+        }
         return (
-            f"{self.pipeline}: {'ok' if self.ok else 'FAILED'}. {', '.join(parts)}, {self.waiting:,} waiting."
+            f"{self.pipeline}: {'ok' if self.ok else 'FAILED'}. {self.new:,} new, {self.done:,} done{jobs}, "
+            + "".join(f"{number:,} {what}, " for what, number in others.items() if number)
+            + f"{self.waiting:,} waiting."
         )
 
     def summary(self) -> dict[str, object]:

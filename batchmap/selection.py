@@ -151,12 +151,6 @@ class Selection:
             f"A file is failed only after its last attempt. Until then, select it by the state {RETRYING}."
         ]
 
-    @property
-    def _described_scopes(self) -> str | None:
-        if not any(scopes := set(self.scopes or ())):
-            return None
-        return f"only for {scopes.pop()}" if len(scopes) == 1 else "each only for its listed scope"
-
     def describe(self, zone: tzinfo = UTC) -> str:
         """The filters as they were understood, such as "failed, matching *.mp4"."""
         filters = [
@@ -172,8 +166,11 @@ class Selection:
             self.release and f"last tried by release {self.release}",
         ]
         named = self.keys is not None and "among " * any(filters) + count(len(self.keys), "named file")
-        parts = [*filters, named, self._described_scopes]
-        return printable(", ".join(part for part in parts if isinstance(part, str) and part) or "every file")
+        scopes = set(self.scopes or ())
+        scoped = any(scopes) and (
+            f"only for {min(scopes)}" if len(scopes) == 1 else "each only for its listed scope"
+        )
+        return printable(", ".join(str(part) for part in (*filters, named, scoped) if part) or "every file")
 
 
 def is_glob(search: str) -> bool:

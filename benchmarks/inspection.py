@@ -26,8 +26,8 @@ from werkzeug.test import Client
 
 from batchmap import Ledger
 from batchmap.selection import Selection
+from batchmap.web.app import local_app
 from batchmap.web.charts import SPANS
-from batchmap.web.standalone import local_app
 from benchmarks.big_ledger import NAME, build, fail_everything, group_id, key_of, run_id
 from deployment import Postgres
 

@@ -35,8 +35,13 @@ class Cancellation:
         return f"  {self.name} ({files}, run {self.run_id}): {state}. {self.problem or ''}".rstrip()
 
     def facts(self) -> dict[str, object]:
-        about = {"execution": self.name, "run_id": self.run_id, "files": self.execution.item_count}
-        return about | {"outcome": self.execution.outcome, "problem": self.problem}
+        return {
+            "execution": self.name,
+            "run_id": self.run_id,
+            "files": self.execution.item_count,
+            "outcome": self.execution.outcome,
+            "problem": self.problem,
+        }
 
 
 def live_executions(ledger: Ledger, name: str, run_id: str | None) -> list[Cancellation]:

@@ -9,13 +9,13 @@ import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, repeat
 from tempfile import SpooledTemporaryFile
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from batchmap.errors import ConfigError
+from batchmap.records.changes import whole_key
 from batchmap.records.rows import needs_guard
 from batchmap.text import count
 
@@ -31,15 +31,6 @@ _HEADER_ROWS = 20
 # Of a list of any size, this much is in memory at a time.
 _A_READ = 2**20
 _TOTAL = re.compile(r"(grand |sub)?totals?(\s*[:,;|\t ][\d\W]*(files?|rows?)?)?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class KeyList:
-    keys: list[str]
-    # Each key's scope, where the list has that column, as an export does.
-    scopes: list[str] | None = None
-    # What was left out that may have been meant as a key.
-    remarks: list[str] = field(default_factory=list)
 
 
 class _Header(NamedTuple):
@@ -59,6 +50,7 @@ class KeyFile:
     def __init__(self, file: IO[bytes] | str, origin: str, is_known: Callable[[str], bool]) -> None:
         self._text = io.StringIO(file, newline="") if isinstance(file, str) else _as_text(file, origin)
         weakref.finalize(self, self._text.close)
+        # What was left out that may have been meant as a key.
         self.remarks: list[str] = []
         self._count, last = 0, ""
         try:
@@ -78,11 +70,12 @@ class KeyFile:
             raise ConfigError(" ".join([f"{origin} lists no keys.", *advice]))
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key, _ in islice(self._entries(), self._count))
+        yield from (key for key, _ in islice(self._entries(), self._count))
 
-    def whole(self) -> KeyList:
+    def whole(self) -> tuple[list[str], list[str] | None]:
+        """The keys, and each one's scope where the list has that column, as an export does."""
         keys, scopes = zip(*islice(self._entries(), self._count), strict=True)
-        return KeyList(list(keys), None if scopes[0] is None else list(scopes), self.remarks)
+        return list(keys), None if scopes[0] is None else list(scopes)
 
     def _from_the_start(self) -> IO[str]:
         self._text.seek(0)
@@ -118,14 +111,6 @@ class KeyFile:
         )
 
 
-def read_keys(data: bytes, origin: str, is_known: Callable[[str], bool]) -> KeyList:
-    return KeyFile(io.BytesIO(data), origin, is_known).whole()
-
-
-def keys_in(text: str, origin: str, is_known: Callable[[str], bool]) -> KeyList:
-    return KeyFile(text, origin, is_known).whole()
-
-
 def known_keys(ledger: Ledger, name: str, keys: Collection[str]) -> set[str]:
     """Those that the pipeline has. This may come before a first run, and must not create a ledger."""
     from batchmap.ledger.queries import selecting
@@ -133,8 +118,9 @@ def known_keys(ledger: Ledger, name: str, keys: Collection[str]) -> set[str]:
     return ledger.read(selecting.known_keys, name, keys) if ledger.condition().revision else set()
 
 
-def has_key(ledger: Ledger, name: str, key: str) -> bool:
-    return bool(known_keys(ledger, name, [key]))
+def is_known_to(ledger: Ledger, name: str, prefix: str | None = None) -> Callable[[str], bool]:
+    """Whether the pipeline has the key that a line stands for. `prefix` is an import's."""
+    return lambda line: bool(known_keys(ledger, name, [whole_key(line, prefix)]))
 
 
 def _as_text(file: IO[bytes], origin: str) -> IO[str]:
@@ -195,11 +181,11 @@ def _likeliest_header(text: str) -> _Header | None:
     ]
     # Below a header of several cells, a word such as "file" is data.
     last = min((each.line for each in headers if len(each.cells) > 1), default=_HEADER_ROWS)
-    return min((each for each in headers if each.line <= last), key=_rank, default=None)
-
-
-def _rank(header: _Header) -> tuple[int, ...]:
-    return _KEY_HEADERS.index(_word(header.cells[header.column])), header.line, -len(header.cells)
+    return min(
+        (each for each in headers if each.line <= last),
+        key=lambda each: (_KEY_HEADERS.index(_word(each.cells[each.column])), each.line, -len(each.cells)),
+        default=None,
+    )
 
 
 def _heading_lines(text: str) -> list[int]:

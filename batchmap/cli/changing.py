@@ -9,8 +9,10 @@ from typing import BinaryIO
 import click
 
 from batchmap.admin import PRIORITY_HELP, PRUNE_BEFORE, UNDO_HELP, Answer
+from batchmap.admin.key_lists import is_known_to
 from batchmap.cli.options import (
     answering,
+    confirm,
     dry_run_option,
     json_option,
     ledger_option,
@@ -18,12 +20,13 @@ from batchmap.cli.options import (
     open_ledger,
     read_key_file,
     reason_option,
+    say,
+    show,
     who,
     with_selection,
     yes_option,
     zone_option,
 )
-from batchmap.cli.output import confirm, say, show
 from batchmap.host import DEFAULT_LEDGER, Host
 from batchmap.model import Priority
 from batchmap.records.changes import Action
@@ -65,15 +68,17 @@ def _command(action: Action, purpose: str) -> click.Command:
         undo: bool,
         priority: str | None = None,
     ) -> Answer:
-        from batchmap.admin.changes import RequeueOrSkip, action_of
+        from batchmap.admin.changes import action_of, requeue_or_skip
         from batchmap.ledger.changes.requeueing import Request
 
         if selection.is_everything and not everything:
             example, verb = ("--release v1", "undo") if undo else ("--state failed", action)
             raise click.UsageError(f"Give a filter such as {example}, or --all to {verb} every file.")
-        request = Request(action_of(action, undo), selection, Priority.parse(priority), who(), reason)
-        change = RequeueOrSkip(open_ledger(ledger_url), name, request, not (dry_run or yes) and token_hex())
-        return _after_asking(partial(change.answer, zone), dry_run, yes)
+        ticket = not (dry_run or yes) and token_hex()
+        request = Request(action_of(action, undo), selection, Priority.parse(priority), who(), reason, ticket)
+        return _after_asking(
+            partial(requeue_or_skip, open_ledger(ledger_url), name, request, zone), dry_run, yes
+        )
 
     return command
 
@@ -105,10 +110,10 @@ def import_command(
 
     FILE has one key on each line, or is a CSV with a column such as key or path. - is stdin.
     """
-    from batchmap.admin.changes import import_done, is_imported
+    from batchmap.admin.changes import import_done
 
     ledger = open_ledger(ledger_url, create=True)
-    keys = read_key_file(file, "The list", is_imported(ledger, name, prefix))
+    keys = read_key_file(file, "The list", is_known_to(ledger, name, prefix))
     return _after_asking(partial(import_done, ledger, name, keys, prefix, who(), reason), dry_run, yes)
 
 
@@ -120,15 +125,20 @@ def import_command(
 @answering
 def pause(name: str, reason: str | None, yes: bool, ledger_url: str) -> Answer:
     """Stop runs from claiming files, also before the first run. Discovery and jobs under way go on."""
-    from batchmap.admin.changes import Pause
+    from batchmap.admin import changes
 
-    request = Pause(open_ledger(ledger_url, create=True), name)
-    may_lack_option = request.creates_ledger and ledger_url == DEFAULT_LEDGER  # A forgotten --ledger.
-    if (request.may_be_mistyped or may_lack_option) and not yes:
-        confirm([*request.warnings, f"Would pause {name} before its first run."])
-    else:
-        say(*request.warnings, err=True)
-    return request.apply(who(), reason)
+    ledger = open_ledger(ledger_url, create=True)
+
+    def warn(warnings: list[str], may_be_mistyped: bool) -> None:
+        may_lack_option = (
+            ledger_url == DEFAULT_LEDGER and not ledger.condition().revision
+        )  # A forgotten --ledger.
+        if (may_be_mistyped or may_lack_option) and not yes:
+            confirm([*warnings, f"Would pause {name} before its first run."])
+        else:
+            say(*warnings, err=True)
+
+    return changes.pause(ledger, name, who(), reason, warn)
 
 
 @click.command()
@@ -170,14 +180,17 @@ def cancel(
     """Stop a pipeline's running jobs. Their unfinished files wait for a later run."""
     from batchmap.admin import cancel as cancelling
     from batchmap.core.reconciler import Reconciler
-    from batchmap.ledger.queries import history
+    from batchmap.ledger.db.rows import known_pipeline
     from batchmap.ledger.work import claims
 
     ledger = open_ledger(ledger_url)
     seconds = parse_duration(wait, "--wait").total_seconds()
-    ledger.read(history.latest_runs, name, limit=0)  # Refuses an unknown name.
-    live = cancelling.live_executions(ledger, name, run_id)
-    wanted = [each for each in live if execution is None or execution.rpartition("/")[2] == each.name]
+    ledger.read(known_pipeline, name)  # Refuses an unknown name.
+    wanted = [
+        each
+        for each in cancelling.live_executions(ledger, name, run_id)
+        if execution is None or execution.rpartition("/")[2] == each.name
+    ]
     if not wanted:
         raise click.ClickException(f"{name} has no {'such ' if run_id or execution else ''}running job.")
     lines = [f"Would cancel {count(len(wanted), 'job')} of {name}.", *map(str, wanted)]
@@ -220,8 +233,9 @@ def prune(ledger_url: str, name: str, before: str, zone: tzinfo, dry_run: bool, 
     """
     from batchmap.admin import changes
 
-    remove = partial(changes.prune, open_ledger(ledger_url), name, before, "--before", zone)
-    return _after_asking(remove, dry_run, yes)
+    return _after_asking(
+        partial(changes.prune, open_ledger(ledger_url), name, before, "--before", zone), dry_run, yes
+    )
 
 
 @click.group("ledger")
@@ -236,10 +250,7 @@ def upgrade(ledger_url: str) -> Answer:
     """Create the ledger's tables, or bring them up to date. A pipeline's run does this too."""
     ledger = open_ledger(ledger_url, create=True)
     before, after = ledger.upgrade()
-    if before is None:
-        line = f"Created {ledger!r}, in format {after}."
-    else:
-        line = (
-            f"Format {after} is current." if before == after else f"Upgraded from format {before} to {after}."
-        )
-    return Answer([line], {"before": before, "after": after})
+    lines = {None: f"Created {ledger!r}, in format {after}.", after: f"Format {after} is current."}
+    return Answer(
+        [lines.get(before, f"Upgraded from format {before} to {after}.")], {"before": before, "after": after}
+    )

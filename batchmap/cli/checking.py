@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from datetime import UTC, datetime, tzinfo
 from itertools import islice, takewhile
 from pathlib import Path
@@ -11,7 +15,6 @@ import click
 
 from batchmap.admin import Answer, table
 from batchmap.cli.options import answering, zone_option
-from batchmap.cli.output import airflow_hushed
 from batchmap.errors import BatchmapError
 from batchmap.text import count, file_size, sample_lines
 from batchmap.text.times import show_moment
@@ -33,14 +36,23 @@ def plan(dag_file: Path, runs: int, zone: tzinfo) -> Answer:
 
     It needs Airflow, and uses this machine's Variables, connections and credentials.
     """
-    with airflow_hushed():
+    with _airflow_hushed():
         from batchmap.tasks import inspecting
 
         warning = None if inspecting.connect() else inspecting.NOT_READ
         plans = [
             _plan(deployed, runs) | {"warning": warning} for deployed in inspecting.pipelines_in(dag_file)
         ]
-    lines = [line for each in plans for line in [*_schedule_lines(each, zone), *_batch_lines(each), ""]]
+    lines = [
+        line
+        for each in plans
+        for line in [
+            f"DAG {each['dag']}, pipeline {each['pipeline']}",
+            *_schedule_lines(each, zone),
+            *_batch_lines(each),
+            "",
+        ]
+    ]
     return Answer(
         [*lines, warning] if warning else lines, plans, ok=not any("error" in each for each in plans)
     )
@@ -55,7 +67,7 @@ def doctor(dag_file: str) -> Answer:
     It needs Airflow, and uses this machine's Variables, connections and credentials. On Composer, use the
     admin DAG's doctor action. The exit code is 1 if a check fails; a warning does not count.
     """
-    with airflow_hushed():
+    with _airflow_hushed():
         from batchmap.tasks.inspecting import check_dag_file
 
         return check_dag_file(dag_file)
@@ -108,40 +120,56 @@ def _plan(deployed: Deployed, shown: int) -> dict[str, Any]:
 
 
 def _schedule_lines(facts: dict[str, Any], zone: tzinfo) -> list[str]:
-    lines = [f"DAG {facts['dag']}, pipeline {facts['pipeline']}"]
     if not facts["runs"]:
-        return [*lines, "It has no scheduled runs."]
+        return ["It has no scheduled runs."]
     due = facts["due_at_once"]
     number = f"{'at least ' if due == _MOST_RUNS_COUNTED else ''}{count(due, 'run')}"
     pace = f", {facts['max_active_runs']} at a time" if due > facts["max_active_runs"] else ""
-    rows = [["STARTS", "INTERVAL FROM", "TO"]]
-    for run in facts["runs"]:
-        moments = [run["starts"], *(run["interval"] or {}).values()]
-        rows.append([*(show_moment(moment, zone) for moment in moments), "", ""][:3])
-    return [*lines, f"If it has never run, unpausing it starts {number} at once{pace}.", *table(rows)]
+    rows = [
+        [
+            show_moment(run["starts"], zone),
+            *([show_moment(each, zone) for each in (run["interval"] or {}).values()] or ["", ""]),
+        ]
+        for run in facts["runs"]
+    ]
+    return [
+        f"If it has never run, unpausing it starts {number} at once{pace}.",
+        *table([["STARTS", "INTERVAL FROM", "TO"], *rows]),
+    ]
 
 
 def _batch_lines(facts: dict[str, Any]) -> list[str]:
     if "error" in facts:
         return [f"The next run would fail. {facts['error']}"]
     batches = facts["batches"]
-    lines = [] if facts["has_ledger"] else ["No ledger was found, so everything counts as new."]
-    lines += [facts["hint"]] if facts["hint"] else []
     skipped = f", skip {facts['skipped']:,}" if facts["skipped"] else ""
-    lines.append(
+    remarks: list[Any] = [
+        not facts["has_ledger"] and "No ledger was found, so everything counts as new.",
+        facts["hint"],
         f"The next run would find {facts['new']:,} new{skipped}, launch {count(len(batches), 'job')} "
-        f"and leave {facts['waiting']:,} waiting."
-    )
-    lines += [facts["companions"]] if facts["companions"] else []
-    if facts["to_tidy"]:
-        lines.append(
-            f"Due to be moved or deleted: {count(facts['to_tidy'], 'file')} that earlier runs finished."
-        )
+        f"and leave {facts['waiting']:,} waiting.",
+        facts["companions"],
+        facts["to_tidy"]
+        and f"Due to be moved or deleted: {count(facts['to_tidy'], 'file')} that earlier runs finished.",
+    ]
     rows = [
         [str(len(batch["keys"])), file_size(batch["bytes"]), batch["route"], batch["keys"][0]]
         for batch in batches[:_BATCHES_SHOWN]
     ]
-    if not rows:
-        return lines
     heading, *shown = table([["ITEMS", "SIZE", "ROUTE", "FIRST"], *rows], right=(0, 1))
-    return [*lines, heading, *sample_lines(shown, len(batches), indent="")]
+    return [
+        *filter(None, remarks),
+        *([heading] if rows else []),
+        *sample_lines(shown, len(batches), indent=""),
+    ]
+
+
+@contextmanager
+def _airflow_hushed() -> Iterator[None]:
+    """Airflow logs every step to standard output. Only its warnings are shown, on standard error."""
+    logging.disable(logging.INFO)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

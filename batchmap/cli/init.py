@@ -9,7 +9,7 @@ from string import Template
 
 import click
 
-from batchmap.cli.output import say
+from batchmap.cli.options import say
 from batchmap.errors import ConfigError
 from batchmap.storage.paths import explained
 

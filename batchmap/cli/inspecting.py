@@ -15,18 +15,18 @@ from batchmap.cli.options import (
     json_option,
     ledger_option,
     open_ledger,
+    say,
+    show,
     who,
     with_selection,
     zone_option,
 )
-from batchmap.cli.output import say, show
 from batchmap.records.rows import ItemRecord, csv_lines, to_json
 from batchmap.selection import Selection
 from batchmap.text import printable
 from batchmap.web import require_web_extra
 
 _PAGE = 50
-_LONGEST_PAGE = 100_000
 
 
 @click.command()
@@ -67,7 +67,7 @@ def failures(name: str, limit: int | None, zone: tzinfo, ledger_url: str, as_jso
 @with_selection
 @click.option(
     "--limit",
-    type=click.IntRange(1, _LONGEST_PAGE),
+    type=click.IntRange(1, 100_000),
     help=f"The most files. By default {_PAGE} in a table, and all with --csv or --json.",
 )
 @click.option(
@@ -97,8 +97,7 @@ def ls(
         return
     page = ledger.items(name, selection, limit=limit or _PAGE, after=after)
     if not page.items:
-        nothing = f"No file of {name} matches: {selection.describe(zone)}."
-        say(nothing, *selection.hints_when_empty, err=True)
+        say(f"No file of {name} matches: {selection.describe(zone)}.", *selection.hints_when_empty, err=True)
         return
     say(*file_table(page.items, zone))
     if selection.since or selection.until:
@@ -119,8 +118,9 @@ def why(name: str, key: str, zone: tzinfo, ledger_url: str) -> Answer:
     story = ledger.why(name, from_here(ledger, name, [key])[0])
     if not story.chapters and story.absence != "ambiguous" and os.path.isfile(key):  # noqa: PTH113
         story = ledger.why(name, os.path.abspath(key))  # noqa: PTH100
-    facts = vars(story) | {"verdict": story.verdict(zone)}
-    return Answer(story.lines(zone), facts, ok=story.absence != "ambiguous")
+    return Answer(
+        story.lines(zone), vars(story) | {"verdict": story.verdict(zone)}, ok=story.absence != "ambiguous"
+    )
 
 
 @click.command()
@@ -131,7 +131,7 @@ def ui(ledger_url: str, zone: tzinfo, port: int) -> None:
     """Serve the web page to this machine, with no login."""
     require_web_extra()
     from batchmap.ledger.db.rows import pipeline_names
-    from batchmap.web.standalone import LOOPBACK, local_app, local_server
+    from batchmap.web.app import LOOPBACK, local_app, local_server
 
     with open_ledger(ledger_url) as ledger:
         ledger.read(pipeline_names)  # A wrong ledger is reported here, not in the browser.

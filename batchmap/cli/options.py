@@ -1,29 +1,28 @@
-"""The options that commands share."""
+"""What the commands share: options, printing and asking."""
 
 from __future__ import annotations
 
 import getpass
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import tzinfo
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
 from batchmap.admin import FILTERS, Answer
-from batchmap.admin.key_lists import KeyFile, KeyList, has_key, known_keys
-from batchmap.cli.output import say, show
+from batchmap.admin.key_lists import KeyFile, is_known_to, known_keys
 from batchmap.host import LEDGER_VARIABLE, Host
 from batchmap.selection import STATE_WORDS, Selection
 from batchmap.storage import is_whole
+from batchmap.text import printable
 from batchmap.text.times import parse_zone
 
 if TYPE_CHECKING:
     from batchmap.ledger import Ledger
 
 Command = Callable[..., None]
-_SETTING = f"--ledger or {LEDGER_VARIABLE}"
 
 
 def _ledger_url(context: click.Context, option: click.Parameter, url: str | None) -> str:
@@ -87,8 +86,9 @@ def open_ledger(url: str, *, create: bool = False) -> Ledger:
     """The ledger is closed when the command ends. Opening it never upgrades it."""
     from batchmap.ledger import Ledger
 
-    ledger = Ledger(url, setting=_SETTING, create=create, upgrade=False)
-    return click.get_current_context().with_resource(ledger)
+    return click.get_current_context().with_resource(
+        Ledger(url, setting=f"--ledger or {LEDGER_VARIABLE}", create=create, upgrade=False)
+    )
 
 
 def answering(command: Callable[..., Answer]) -> Command:
@@ -116,13 +116,12 @@ def with_selection(command: Command) -> Command:
             )
         if files or from_file:
             ledger, name = open_ledger(arguments["ledger_url"]), arguments["name"]
-            is_known = partial(has_key, ledger, name)
-            listed = (
-                read_key_file(from_file, "--from-file", is_known).whole()
+            keys, scopes = (
+                read_key_file(from_file, "--from-file", is_known_to(ledger, name)).whole()
                 if from_file
-                else KeyList(list(files))
+                else (list(files), None)
             )
-            typed |= {"keys": from_here(ledger, name, listed.keys), "scopes": listed.scopes}
+            typed |= {"keys": from_here(ledger, name, keys), "scopes": scopes}
         command(selection=Selection.parse(zone=zone, **typed), zone=zone, **arguments)
 
     decorated: Command = selected
@@ -149,3 +148,29 @@ def who() -> str:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
         return "an unnamed user"
+
+
+def say(*lines: str, err: bool = False) -> None:
+    """Whatever a file's name holds, it reaches the terminal as text."""
+    for line in lines:
+        click.echo(printable(line), err=err)
+
+
+def show(answer: Answer, as_json: bool) -> None:
+    if as_json:
+        from batchmap.records.rows import to_json
+
+        click.echo(to_json(answer.facts))
+    else:
+        say(*answer.lines)
+
+
+def confirm(preview: Sequence[str]) -> None:
+    """Show what will change and ask, on standard error."""
+    say(*preview, err=True)
+    try:
+        agreed = click.confirm("Go ahead?", err=True)
+    except click.Abort:
+        raise click.ClickException("No answer, so nothing was changed. In a script, add --yes.") from None
+    if not agreed:
+        raise click.ClickException("Nothing was changed.")

@@ -6,8 +6,7 @@ from typing import Any
 import click
 
 from batchmap.cli import output_option
-from batchmap.cli.options import json_option, ledger_option, not_blank
-from batchmap.cli.output import show, show_log
+from batchmap.cli.options import json_option, ledger_option, not_blank, say, show
 from batchmap.errors import ConfigError, LargeBacklog
 
 _INTERRUPTED = 130
@@ -24,6 +23,11 @@ class _EndsWithCommand(click.Command):
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
+
+
+class _ToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(*record.getMessage().split("\n"), err=True)
 
 
 @click.command(cls=_EndsWithCommand, context_settings={"allow_extra_args": True})
@@ -110,7 +114,7 @@ def run(
         )
     if problem := missing_program(command) or wrong_placeholder(command):
         raise ConfigError(problem)
-    show_log(logging.INFO if verbose else logging.WARNING)
+    _show_log(logging.INFO if verbose else logging.WARNING)
     source = Files(
         pattern,
         exclude=exclude,
@@ -128,3 +132,13 @@ def run(
         raise ConfigError(error.worded("Add --start-from")) from None
     show(loop.answer(), as_json)
     context.exit(_INTERRUPTED if loop.interrupted else 0 if loop.ok else 1)
+
+
+def _show_log(level: int) -> None:
+    """Print batchmap's own log until the command ends."""
+    logger, handler = logging.getLogger("batchmap"), _ToTerminal()
+    context, before = click.get_current_context(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    context.call_on_close(lambda: logger.removeHandler(handler))
+    context.call_on_close(lambda: logger.setLevel(before))

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from batchmap.admin import Answer
 from batchmap.admin.cancel import live_executions, stop
-from batchmap.cli.output import say
+from batchmap.cli.options import say
 from batchmap.core.steps import Steps, Supervisor
 from batchmap.core.tidying import USUAL_SECONDS
 from batchmap.errors import BatchmapError
@@ -31,7 +31,6 @@ from batchmap.text import count
 
 _SECONDS_TO_STOP = 30
 _REFRESH_SECONDS = 0.5
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # The ledger hears of a job's files when it ends, and the folder is listed again only after that.
 _SECONDS_A_JOB = 120
 _MOST_FILES = 1000
@@ -44,12 +43,16 @@ class RunLoop(Supervisor):
         self._name = pipeline.name
         self._drain = drain
         self._ledger = pipeline.steps().ledger
-        self._size = JobSize(pipeline)
+        self._given_size = pipeline.limits["files_per_job"]
+        jobs = pipeline.limits["max_jobs_limit"]
+        self._most_jobs = (
+            Limits.max_jobs_limit if jobs is None else parse_limit("max_jobs_limit", jobs, "--max-jobs")
+        )
         self._reports: dict[Run, Report] = {}
         self._errors: list[str] = []
         self._refreshed = 0.0
-        # Of the latest run: how many jobs it had, and for how many seconds they ran side by side.
-        self._jobs, self._seconds = 0, 0.0
+        # Of the latest run: its jobs, times the seconds for which they ran side by side.
+        self._job_seconds = 0.0
         console = Console(stderr=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
         self._bar = Progress(
@@ -77,14 +80,19 @@ class RunLoop(Supervisor):
 
     def launch(self, steps: Steps, run: Run) -> list[str]:
         status = self._ledger.status(self._name)
-        self._pipeline.limits["files_per_job"] = self._size.choose(_ready(status), bool(status.broken_since))
+        self._pipeline.limits["files_per_job"] = (
+            self._job_size(status) if self._given_size is None else self._given_size
+        )
         # From here a signal is only noted, and acted on between steps, so that no launch is cut in half.
         with _on_stop_signal(self._note_signal):
             batches = steps.claim(run)
             earlier = sum(each.done + each.gone for each in self._reports.values())
             claimed = sum(len(batch.items) for batch in batches)
-            total = earlier + max(claimed, _ready(status) if self._drain else 0)
-            self._bar.update(self._task, completed=earlier, total=total)
+            self._bar.update(
+                self._task,
+                completed=earlier,
+                total=earlier + max(claimed, _ready(status) if self._drain else 0),
+            )
             started = time.monotonic()
             with suppress(KeyboardInterrupt):
                 self._errors = steps.see_through(batches, lambda s: self._wait(s, steps, run, earlier))
@@ -94,13 +102,35 @@ class RunLoop(Supervisor):
             say("Stopping the jobs. Press Ctrl-C again to leave without waiting.", err=True)
             with steps.ledger as ledger:
                 stop(ledger, steps.reconciler, live_executions(ledger, self._name, run.id), _SECONDS_TO_STOP)
-        self._jobs, self._seconds = len(batches), time.monotonic() - started
+        self._job_seconds = len(batches) * (time.monotonic() - started)
         return self._errors
 
     def answer(self) -> Answer:
         counts, runs = self._ledger.counts(self._name), [each.summary() for each in self._reports.values()]
-        about = {"pipeline": self._name, "ok": self.ok, "interrupted": self.interrupted}
-        return Answer(self._lines(counts), about | {"runs": runs, "counts": counts}, self.ok)
+        return Answer(
+            self._lines(counts),
+            {
+                "pipeline": self._name,
+                "ok": self.ok,
+                "interrupted": self.interrupted,
+                "runs": runs,
+                "counts": counts,
+            },
+            self.ok,
+        )
+
+    def _job_size(self, status: Status) -> int:
+        """It starts small, so that a wrong command shows on a few files, and grows with the pace of those that work."""
+        # A timeout is for a whole job, and was chosen for a small one.
+        may_grow = self._job_seconds and self._pipeline.runner.timeout is None and not status.broken_since
+        pace = next(reversed(self._reports.values())).done / self._job_seconds if may_grow else 0
+        most = min(max(int(pace * _SECONDS_A_JOB), Limits.files_per_job), _MOST_FILES)
+        # No more than a fair share, or some of the jobs allowed would have nothing to do.
+        return (
+            min(most, math.ceil(_ready(status) / self._most_jobs))
+            if _ready(status) > 0 and self._most_jobs
+            else most
+        )
 
     def _lines(self, counts: dict[str, int]) -> list[str]:
         reports = list(self._reports.values())
@@ -108,13 +138,13 @@ class RunLoop(Supervisor):
         if self.interrupted:
             return [f"{self._name}: interrupted, with {now}. Run the same command to go on."]
         troubles = [line for each in reports if not each.ok for line in (*each.problems, *each.details())]
-        if len(reports) == 1:
-            lines = [reports[0].headline]
-        else:
-            lines = [
-                f"{self._name}: {'ok' if self.ok else 'FAILED'} after {count(len(reports), 'run')}. Now {now}."
-            ]
-        lines += list(dict.fromkeys([*self._errors, *troubles]))[:20]
+        overall = (
+            f"{self._name}: {'ok' if self.ok else 'FAILED'} after {count(len(reports), 'run')}. Now {now}."
+        )
+        lines = [
+            reports[0].headline if len(reports) == 1 else overall,
+            *list(dict.fromkeys([*self._errors, *troubles]))[:20],
+        ]
         status = self._ledger.status(self._name)
         lines += [warning for warning in status.warnings() if warning not in lines]
         if waiting := status.backing_off + status.put_off:
@@ -135,7 +165,6 @@ class RunLoop(Supervisor):
         while True:
             run = own_run()
             report = self._reports[run] = self._pipeline.steps(Host(run)).run(run, self)
-            self._size.learn(report.done, self._jobs, self._seconds)
             if self.interrupted or self._errors or not self._drain:
                 return
             if not report.claimed:
@@ -176,15 +205,13 @@ class RunLoop(Supervisor):
     def _waited_for_a_slot(self) -> bool:
         """False unless other runs hold every slot while files are ready."""
         steps, status = self._pipeline.steps(), self._ledger.status(self._name)
-        if not (_ready(status) and status.limits and status.limits.max_jobs_limit):
-            return False
-        cap = status.limits.max_running_jobs
+        cap = status.limits.max_running_jobs if status.limits and status.limits.max_jobs_limit else None
 
         def is_full() -> bool:
             outlook = self._ledger.read(outlook_of, self._name, (), None)
             return cap is not None and outlook.slots_taken >= cap and not outlook.paused
 
-        if not is_full():
+        if not (_ready(status) and is_full()):
             return False
         say("Waiting for a slot: other runs have as many jobs as --max-jobs allows.", err=True)
         with steps.ledger as ledger:
@@ -220,32 +247,6 @@ class RunLoop(Supervisor):
         self.interrupted = True
 
 
-class JobSize:
-    """Starts small, so that a wrong command shows on a few files, and grows with the pace of those that work."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._given = pipeline.limits["files_per_job"]
-        jobs = pipeline.limits["max_jobs_limit"]
-        self._jobs = (
-            Limits.max_jobs_limit if jobs is None else parse_limit("max_jobs_limit", jobs, "--max-jobs")
-        )
-        # A timeout is for a whole job, and was chosen for a small one.
-        self._may_grow = pipeline.runner.timeout is None
-        self._fitting = 0
-
-    def choose(self, ready: int, is_broken: bool) -> int | str:
-        if self._given is not None:
-            return self._given
-        grown = self._fitting if self._may_grow and not is_broken else 0
-        most = min(max(grown, Limits.files_per_job), _MOST_FILES)
-        # No more than a fair share, or some of the jobs allowed would have nothing to do.
-        return min(most, math.ceil(ready / self._jobs)) if ready > 0 and self._jobs else most
-
-    def learn(self, done: int, jobs: int, seconds: float) -> None:
-        """Take the pace from a run, whose jobs ran side by side."""
-        self._fitting = int(done / jobs / seconds * _SECONDS_A_JOB) if done and jobs else 0
-
-
 def _reconcile_while(steps: Steps, must_wait: Callable[[], bool]) -> None:
     while must_wait():
         time.sleep(_REFRESH_SECONDS)
@@ -258,7 +259,7 @@ def _ready(status: Status) -> int:
 
 @contextmanager
 def _on_stop_signal(action: Callable[[int, FrameType | None], object]) -> Iterator[None]:
-    before = {number: signal.signal(number, action) for number in _STOP_SIGNALS}
+    before = {number: signal.signal(number, action) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from batchmap.chunks import chunks
 from batchmap.ledger.changes import importing, pausing, pruning, requeueing
+from batchmap.ledger.changes.requeueing import Request
 from batchmap.ledger.db.database import Database, NotFound
-from batchmap.ledger.queries import exporting, failures, reports, selecting, status, stories
+from batchmap.ledger.queries import failures, reports, selecting, status, stories
 from batchmap.model import Priority, Run, check_name
-from batchmap.records.changes import Action, Change, Import
+from batchmap.records.changes import Change, Import
 from batchmap.records.rows import FailureGroup, Finished, ItemPage, ItemRecord, Pruned
 from batchmap.records.status import Status
 from batchmap.records.story import Story
 from batchmap.report import Report
 from batchmap.selection import Selection
-from batchmap.text import storable
 
 __all__ = ["Ledger", "NotFound"]
 
@@ -79,13 +78,13 @@ class Ledger(Database):
             while ids := list(page):
                 for some in chunks(ids, _LONG_RESULTS_A_READ):
                     long = [each for each in some if not page[each]]
-                    whole = self.read(exporting.records, long) if long else {}
+                    whole = self.read(selecting.whole_records, long) if long else {}
                     yield from (page[each] or whole[each] for each in some)
-                page = self.read(exporting.next_page, name, selection, ids[-1])
+                page = self.read(selecting.next_page, name, selection, ids[-1])
 
         # A bad name or filter raises here, before a header is written.
         selection = self.read(selecting.with_whole_keys, name, selection)
-        return stream(self.read(exporting.next_page, name, selection, after))
+        return stream(self.read(selecting.next_page, name, selection, after))
 
     def requeue(
         self,
@@ -112,10 +111,8 @@ class Ledger(Database):
         With `undo`, the selected items that still wait because of a requeue go back to how they stood before
         it. Running items are left alone, and so are those that have a new version since.
         """
-        action: Action = "undo" if undo else "requeue"
-        return self._change(
-            action, name, selection, actor, reason, dry_run, request_id, Priority.parse(priority)
-        )
+        request = Request("undo" if undo else "requeue", selection, Priority.parse(priority), actor, reason)
+        return requeueing.submit(self, name, request, dry_run, request_id)
 
     def skip(
         self,
@@ -132,7 +129,8 @@ class Ledger(Database):
 
         With `undo`, the selected items that a person skipped go back to how they stood before.
         """
-        return self._change("unskip" if undo else "skip", name, selection, actor, reason, dry_run, request_id)
+        request = Request("unskip" if undo else "skip", selection, None, actor, reason)
+        return requeueing.submit(self, name, request, dry_run, request_id)
 
     def import_done(
         self,
@@ -176,20 +174,3 @@ class Ledger(Database):
         for some in () if dry_run else chunks(runs, pruning.RUNS_A_WRITE):
             self.write(pruning.prune_runs, name, before, some)
         return found
-
-    def _change(
-        self,
-        action: Action,
-        name: str,
-        selection: Selection,
-        actor: str,
-        reason: str | None,
-        dry_run: bool,
-        id_: str | None,
-        priority: Priority | None = None,
-    ) -> Change:
-        if dry_run:
-            return self.read(requeueing.preview, name, action, selection, priority)
-        # Made outside the transaction, which is repeated when the reply to its commit is lost.
-        request = storable(f"{action} {id_ or secrets.token_hex(12)}")
-        return self.write(requeueing.carry_out, name, action, selection, priority, actor, reason, request)

@@ -84,9 +84,6 @@ class Change:
         """What was left alone, and what stands in the way."""
         unchanged = dict(self.unchanged)
         waiting = unchanged.pop(State.PENDING, 0) if self.action in ("requeue", "undo") else 0
-        stay = f"Already waiting in the queue: {count(waiting, 'file')}."
-        if self.action == "undo":
-            stay = f"Left in the queue: {count(waiting, 'file')} not requeued, or with a new version since."
         remarks = [
             (self.left_running, f"Left alone: {count(self.left_running, 'running file')}."),
             (
@@ -98,7 +95,14 @@ class Change:
                 self.prioritized and not self.only_prioritizes,
                 f"Only the priority changes for {count(self.prioritized, 'file')} already in the queue.",
             ),
-            (waiting, stay),
+            (
+                waiting and self.action == "requeue",
+                f"Already waiting in the queue: {count(waiting, 'file')}.",
+            ),
+            (
+                waiting and self.action == "undo",
+                f"Left in the queue: {count(waiting, 'file')} not requeued, or with a new version since.",
+            ),
             (len(unchanged), f"Nothing to {self.action.replace('unskip', 'undo')}: {_by_state(unchanged)}."),
             (
                 self.moved_on,
@@ -119,8 +123,10 @@ class Change:
         """All of it in plain words, safe for a terminal or a log."""
         lines = [self.headline, *sample_lines(self.sample, self.total), *self.remarks]
         if self.unknown_keys:
-            lines.append(f"Not in the ledger: {count(len(self.unknown_keys), 'key')}.")
-            lines += [f"  {key}" for key in self.unknown_keys]
+            lines += [
+                f"Not in the ledger: {count(len(self.unknown_keys), 'key')}.",
+                *(f"  {key}" for key in self.unknown_keys),
+            ]
         return [printable(line) for line in lines]
 
 
@@ -146,16 +152,18 @@ class Import:
 
     def lines(self) -> list[str]:
         """All of it in plain words, safe for a terminal or a log."""
-        verb = "Would mark" if self.dry_run else "Marked"
-        lines = [f"{verb} {count(self.total, 'file')} of {self.pipeline} as done."]
-        lines += sample_lines(self.sample, self.total)
         remarks = {
             "Already done": self.already_done,
             "Left alone because they are running": self.left_running,
             "Left alone because they were overwritten or requeued since they were done": self.left_queued,
         }
-        lines += [f"{remark}: {number:,}." for remark, number in remarks.items() if number]
-        return [printable(line) for line in lines + self.notes]
+        lines = [
+            f"{'Would mark' if self.dry_run else 'Marked'} {count(self.total, 'file')} of {self.pipeline} as done.",
+            *sample_lines(self.sample, self.total),
+            *(f"{remark}: {number:,}." for remark, number in remarks.items() if number),
+            *self.notes,
+        ]
+        return [printable(line) for line in lines]
 
 
 def whole_key(name: str, prefix: str | None) -> str:

@@ -61,10 +61,6 @@ class Check:
             "route": self.route,
         }
 
-    def as_finding(self) -> dict[str, object]:
-        """As `status --json` gives it."""
-        return {name: getattr(self, name) for name in ("code", "blocks", "title", "since", "detail", "fix")}
-
 
 def summary(checks: Iterable[Check]) -> str:
     results = Counter(check.result for check in checks)

@@ -15,9 +15,6 @@ from typing import Any
 from batchmap.model import State, short_name
 from batchmap.records.checks import Check
 
-# What a spreadsheet would run as a formula, and the apostrophe that stops it.
-_FORMULA_STARTS = tuple("=+-@'")
-
 
 @dataclass(frozen=True, slots=True)
 class ItemRecord:
@@ -167,7 +164,6 @@ class Point:
     """One step of a series."""
 
     start: datetime
-    end: datetime
     arrived: int
     done: int
     # Attempts that failed.
@@ -211,15 +207,18 @@ def short_release(release: str) -> str:
 
 
 def needs_guard(text: str) -> bool:
-    """Spaces at either end count too: they may hide a formula, and reading would trim them."""
-    return text.startswith(_FORMULA_STARTS) or text != text.strip()
+    """Whether it starts as a spreadsheet's formula does, or with the apostrophe that stops one.
+
+    Spaces at either end count too: they may hide a formula, and reading would trim them.
+    """
+    return text.startswith(tuple("=+-@'")) or text != text.strip()
 
 
 def _plain(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, Check):
-        return value.as_finding()
+        return {name: getattr(value, name) for name in ("code", "blocks", "title", "since", "detail", "fix")}
     if is_dataclass(value):
         return {each.name: getattr(value, each.name) for each in fields(value)}
     raise TypeError(f"{type(value).__name__} has no JSON form")

@@ -103,7 +103,6 @@ class Status:
 
     def facts(self, zone: tzinfo = UTC) -> dict[str, str]:
         """Labelled lines in plain words."""
-        backlog = f"{count(self.backlog_files, 'file')}, {file_size(self.backlog_bytes)}"
         oldest, limits = self.oldest_waiting_seconds, self.limits
         waits = {"waiting to retry": self.backing_off, "put off": self.put_off}
         held = ", ".join(f"{number:,} {why}" for why, number in waits.items() if number)
@@ -111,7 +110,7 @@ class Status:
             "Source": self.pattern and printable(self.pattern),
             "Files": ", ".join(f"{number:,} {state}" for state, number in self.counts.items()),
             "Done by release": self._by_release(),
-            "Backlog": backlog + (f" ({held})" if held else ""),
+            "Backlog": f"{count(self.backlog_files, 'file')}, {file_size(self.backlog_bytes)}{held and f' ({held})'}",
             "Oldest waiting": None if oldest is None else show_duration(oldest),
             "Runs to drain": None if self.runs_to_drain is None else f"{self.runs_to_drain:,}",
             "Throughput": f"{self.done_last_hour:,} in the last hour, {self.done_last_day:,} in the last 24",
@@ -156,10 +155,8 @@ def shortfall_of(arrivals: Sequence[int], limits: Limits, files: int, size: int)
     """Compare what recent runs found with what a run takes, given a backlog of `files` and `size` bytes."""
     per_job = files_in_a_job(limits, files, size)
     taken = per_job * limits.max_jobs_limit
-    if len(arrivals) < FEWEST_RUNS or not (taken and files):
-        return None
-    arriving = math.ceil(sum(arrivals) / len(arrivals))
-    if arriving <= taken:
+    arriving = math.ceil(sum(arrivals) / len(arrivals)) if len(arrivals) >= FEWEST_RUNS else 0
+    if not (files and 0 < taken < arriving):
         return None
     larger_jobs = math.ceil(arriving / limits.max_jobs_limit)
     fits = not limits.max_bytes_per_job or larger_jobs * size <= limits.max_bytes_per_job * files

@@ -16,7 +16,7 @@ from werkzeug import Response
 
 from batchmap.records.rows import ExecutionRecord
 from batchmap.tasks.host import AirflowHost
-from batchmap.web.app import Site
+from batchmap.web.app import respond
 from batchmap.web.page_request import Visitor, ask_to_log_in
 
 
@@ -50,8 +50,9 @@ def _page(path: str = "") -> Response:
         run_url=links.grid,
         task_log_url=links.log,
     )
-    site = Site(lambda: AirflowHost().ledger_url(None))
-    return site.respond(request, visitor, root=url_for("batchmap.page"), path=f"/{path}")
+    return respond(
+        request, visitor, url_for("batchmap.page"), f"/{path}", lambda: AirflowHost().ledger_url(None)
+    )
 
 
 class _Links:

@@ -21,7 +21,7 @@ from werkzeug import Request as WsgiRequest
 
 from batchmap.records.rows import ExecutionRecord
 from batchmap.tasks.host import AirflowHost
-from batchmap.web.app import Site
+from batchmap.web.app import respond
 from batchmap.web.page_request import Method, Visitor, ask_to_log_in
 
 ROOT = f"{API_ROOT_PATH}batchmap/"
@@ -47,8 +47,10 @@ def plugin_attributes() -> dict[str, list[Any]]:
             ("task_instance", of_run + "&task={TASK_ID}&index={MAP_INDEX}"),
         )
     ]
-    mount = {"name": "batchmap", "app": app, "url_prefix": "/batchmap"}
-    return {"fastapi_apps": [mount], "external_views": [entry | {"nav_top_level": True}, *tabs]}
+    return {
+        "fastapi_apps": [{"name": "batchmap", "app": app, "url_prefix": "/batchmap"}],
+        "external_views": [entry | {"nav_top_level": True}, *tabs],
+    }
 
 
 async def _ask_to_log_in(request: Request, error: HTTPException) -> Response:
@@ -83,9 +85,9 @@ def _log_url(job: ExecutionRecord) -> str:
 
 
 def _wsgi(environ: Any, start_response: Any) -> Iterable[bytes]:
-    asked: _SiteResponse = environ["asgi.scope"]["batchmap"]
-    site = Site(lambda: AirflowHost().ledger_url(None))
-    return site.respond(WsgiRequest(environ), asked.visitor, ROOT, asked.path)(environ, start_response)
+    visitor, path = environ["asgi.scope"]["batchmap"]
+    response = respond(WsgiRequest(environ), visitor, ROOT, path, lambda: AirflowHost().ledger_url(None))
+    return response(environ, start_response)
 
 
 class _SiteResponse(Response):
@@ -95,8 +97,7 @@ class _SiteResponse(Response):
 
     def __init__(self, visitor: Visitor, path: str) -> None:
         super().__init__()
-        self.visitor = visitor
-        self.path = path
+        self._asked = (visitor, path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._bridge({**scope, "batchmap": self}, receive, send)
+        await self._bridge({**scope, "batchmap": self._asked}, receive, send)

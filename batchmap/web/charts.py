@@ -32,9 +32,8 @@ _ROUND_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200,
 _MOST_TICKS = 6
 
 
-class Tick(NamedTuple):
-    at: float
-    label: str
+# Its position and its label.
+Tick = tuple[float, str]
 
 
 class Column(NamedTuple):
@@ -89,7 +88,7 @@ def plot(series: Sequence[Point], span: Span, zone: tzinfo) -> Plot:
         for number, point in enumerate(series)
     ]
     ticks = [
-        Tick(column.left, column.point.start.astimezone(zone).strftime(span.tick_format))
+        (column.left, column.point.start.astimezone(zone).strftime(span.tick_format))
         for column in columns[1:-1]
         if column.point.start.timestamp() // span.step.total_seconds() % span.points_a_tick == 0
     ]
@@ -116,7 +115,7 @@ def timeline(executions: Sequence[ExecutionRecord], now: datetime) -> Timeline:
         bars.append(Bar(execution, jobs.setdefault(execution.batch_id, len(jobs) + 1), left, width, length))
     days = 86400 * math.ceil(whole / _MOST_TICKS / 86400)
     step = next((each for each in _ROUND_SECONDS if each * _MOST_TICKS >= whole), days)
-    ticks = [Tick(_percent(at, whole), show_duration(at)) for at in range(0, math.ceil(whole * 0.95), step)]
+    ticks = [(_percent(at, whole), show_duration(at)) for at in range(0, math.ceil(whole * 0.95), step)]
     return Timeline(origin, seconds, bars, ticks)
 
 

@@ -31,10 +31,6 @@ Method = Literal["GET", "PUT"]
 # No DAG can have this id, so only a right to every DAG covers it. Asking with no id would not do:
 # some auth managers then answer whether the user has the right to any DAG.
 EVERY_DAG = "*"
-_POLICY = (
-    "default-src 'none'; style-src {style}; script-src {script}; img-src 'self'; form-action 'self'; "
-    "base-uri 'none'; frame-ancestors 'self'"
-)
 _FILTERS = (
     "q",
     "state",
@@ -84,20 +80,12 @@ class PageRequest:
     def readable(self) -> list[str]:
         return [name for name, dag_ids in self._dags.items() if self.visitor.may_read(dag_ids)]
 
-    def may_edit(self, name: str) -> bool:
-        return self.visitor.may_edit(self._dags[name])
-
     def check_rights(self, name: str, *, edits: bool) -> None:
         if name not in self._dags or not self.visitor.may_read(self._dags[name]):
             raise exceptions.NotFound(f"There is no pipeline {name[:100]!r} whose DAG you may read.")
-        if edits and not self.may_edit(name):
+        if edits and not self.visitor.may_edit(self._dags[name]):
             dags = ", ".join(self._dags[name]) or "every DAG"
             raise exceptions.Forbidden(f"To change {name}, ask an admin for the right to edit {dags}.")
-
-    @property
-    def filters(self) -> dict[str, list[str]]:
-        """The search as it was typed, to carry into a link."""
-        return {name: self.request.args.getlist(name) for name in _FILTERS}
 
     def selection(self) -> Selection:
         typed = self.request.args
@@ -123,8 +111,12 @@ class PageRequest:
         )
 
     def render(self, template: str, name: str | None = None, code: int = 200, **values: object) -> Response:
-        may_edit = name is not None and self.may_edit(name)
-        values |= {"name": name, "may_edit": may_edit, "filters": self.filters}
+        values |= {
+            "name": name,
+            "may_edit": name is not None and self.visitor.may_edit(self._dags[name]),
+            # The search as it was typed, to carry into a link.
+            "filters": {each: self.request.args.getlist(each) for each in _FILTERS},
+        }
         return render(template, code, self.request, self.visitor, self.url, **values)
 
 
@@ -144,18 +136,6 @@ def render(
     return Response(html, code, _headers(), mimetype="text/html")
 
 
-def render_alone(template: str, code: int, /, **values: object) -> Response:
-    """A page that holds its own style and script."""
-    held = {"style": _content("style.css"), "script": _content("frame.js")}
-    texts = {name: Markup(content.decode()) for name, content in held.items()}
-    hashes = {
-        name: f"'sha256-{base64.b64encode(hashlib.sha256(content).digest()).decode()}'"
-        for name, content in held.items()
-    }
-    html = _templates.get_template(f"{template}.html").render(values | texts)
-    return Response(html, code, _headers(**hashes), mimetype="text/html")
-
-
 def asset(file: str) -> Response:
     # Pages link to an asset with its version.
     caching = {"Cache-Control": "private, max-age=31536000"}
@@ -164,11 +144,21 @@ def asset(file: str) -> Response:
 
 def ask_to_log_in(method: str, destination: str | None, login_url: str) -> Response:
     """`destination` is the request's Sec-Fetch-Dest header."""
-    was_change = method == "POST"
     # A redirect would hide that a form was not applied, and a login page may refuse to show in a frame.
-    if was_change or destination == "iframe":
-        return render_alone("login", 401, was_change=was_change, login_url=login_url)
-    return redirect(login_url)
+    if method != "POST" and destination != "iframe":
+        return redirect(login_url)
+    # The assets need a login too, so this page holds its own.
+    held = {"style": _content("style.css"), "script": _content("frame.js")}
+    hashes = {
+        name: f"'sha256-{base64.b64encode(hashlib.sha256(content).digest()).decode()}'"
+        for name, content in held.items()
+    }
+    html = _templates.get_template("login.html").render(
+        {name: Markup(content.decode()) for name, content in held.items()},
+        was_change=method == "POST",
+        login_url=login_url,
+    )
+    return Response(html, 401, _headers(**hashes), mimetype="text/html")
 
 
 def _as_text(value: object) -> object:
@@ -192,7 +182,10 @@ def _version(file: str) -> str:
 
 def _headers(style: str = "'self'", script: str = "'self'") -> dict[str, str]:
     return {
-        "Content-Security-Policy": _POLICY.format(style=style, script=script),
+        "Content-Security-Policy": (
+            f"default-src 'none'; style-src {style}; script-src {script}; img-src 'self'; form-action 'self'; "
+            "base-uri 'none'; frame-ancestors 'self'"
+        ),
         "X-Content-Type-Options": "nosniff",
         # Our addresses hold file names.
         "Referrer-Policy": "same-origin",

@@ -32,8 +32,7 @@ class BatchmapPlugin(AirflowPlugin):
         adapter = "airflow2" if __version__.startswith("2.") else "airflow3"
         try:
             require_web_extra()
-            attributes: dict[str, list[Any]] = import_module(f"batchmap.web.{adapter}").plugin_attributes()
+            return dict(import_module(f"batchmap.web.{adapter}").plugin_attributes())
         except Exception:  # Airflow does not guard these reads, so an error would stop its web server.
             log.exception("batchmap's page is left out")
             return {}
-        return attributes

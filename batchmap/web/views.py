@@ -1,14 +1,24 @@
-"""The pages that only read."""
+"""A function for each page.
+
+A change is a preview, and then exactly what that showed. The preview's form carries a random ticket. No other site
+can read or guess one, so it also guards against cross-site requests.
+"""
 
 from __future__ import annotations
 
+import secrets
+from dataclasses import replace
+
 from werkzeug import Response
-from werkzeug.exceptions import BadRequest
+from werkzeug.exceptions import BadRequest, Forbidden, NotFound, RequestEntityTooLarge
 from werkzeug.utils import redirect
 
+from batchmap.admin.changes import submit
 from batchmap.errors import ConfigError
+from batchmap.ledger.changes.requeueing import Request, outcome
 from batchmap.ledger.queries import history, selecting, status
-from batchmap.model import TaskRef
+from batchmap.model import Priority, TaskRef
+from batchmap.records.changes import Action
 from batchmap.records.rows import ItemRecord
 from batchmap.selection import Selection, check_text
 from batchmap.web import charts
@@ -18,7 +28,8 @@ FILES_A_PAGE = 50
 JOBS_A_PAGE = 200
 MOST_FAILURES = 50
 MOST_RUNS = 100
-_PREVIEWED = 5
+_LATEST_RUNS = 5
+_LARGEST_FORM = 100_000
 
 
 def overview(page: PageRequest) -> Response:
@@ -49,8 +60,7 @@ def dag_run(page: PageRequest) -> Response:
 
 
 def pipeline(page: PageRequest, name: str) -> Response:
-    chosen = page.request.args.get("span", charts.DEFAULT_SPAN)
-    if (span := charts.SPANS.get(chosen)) is None:
+    if (span := charts.SPANS.get(page.request.args.get("span", charts.DEFAULT_SPAN))) is None:
         raise BadRequest(f"The span must be one of {', '.join(charts.SPANS)}.")
     series = page.ledger.read(history.series, name, step=span.step, points=span.points)
     return page.render(
@@ -60,7 +70,7 @@ def pipeline(page: PageRequest, name: str) -> Response:
         spans=charts.SPANS,
         span=span,
         plot=charts.plot(series, span, page.visitor.zone),
-        runs=page.ledger.read(history.latest_runs, name, limit=_PREVIEWED),
+        runs=page.ledger.read(history.latest_runs, name, limit=_LATEST_RUNS),
     )
 
 
@@ -80,13 +90,15 @@ def story(page: PageRequest, name: str) -> Response:
         row = Selection(keys=(item.key,), scopes=(item.scope,))
         return page.ledger.read(selecting.window, name, row, limit=1, after=None).actions
 
-    told = page.ledger.why(name, page.request.args.get("key", ""))
-    return page.render("story", name, story=told, actions=actions)
+    return page.render(
+        "story", name, story=page.ledger.why(name, page.request.args.get("key", "")), actions=actions
+    )
 
 
 def failures(page: PageRequest, name: str) -> Response:
-    groups = page.ledger.failures(name, limit=MOST_FAILURES)
-    return page.render("failures", name, groups=groups, most=MOST_FAILURES)
+    return page.render(
+        "failures", name, groups=page.ledger.failures(name, limit=MOST_FAILURES), most=MOST_FAILURES
+    )
 
 
 def runs(page: PageRequest, name: str) -> Response:
@@ -110,3 +122,44 @@ def _number(page: PageRequest, argument: str) -> int | None:
     if text and not (text.isdecimal() and len(text) <= 18):
         raise BadRequest(f"{argument}= must be a number. Go to the first page and follow its links.")
     return int(text) if text else None
+
+
+def preview(page: PageRequest, name: str, action: Action) -> Response:
+    """Or its result, at an address that Back and Reload can ask for again."""
+    typed = page.request.args
+    if ticket := typed.get("applied"):
+        if not (change := page.ledger.read(outcome, name, _asked(page, action, ticket))):
+            raise NotFound("This result is no longer kept. Each file's story tells what was done to it.")
+        return page.render("change", name, change=replace(change, repeated="again" in typed))
+    asked = _asked(page, action, ticket := secrets.token_hex(16))
+    if asked.selection.is_everything and not typed.get("all"):
+        return page.render("everything", name, action=action)
+    return page.render(
+        "change",
+        name,
+        change=submit(page.ledger, name, asked, True),
+        selection=asked.selection,
+        ticket=ticket,
+    )
+
+
+def confirm(page: PageRequest, name: str, action: Action) -> Response:
+    request = page.request
+    if request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+        raise Forbidden("This request came from another site, so nothing was changed.")
+    if not 0 < (request.content_length or 0) <= _LARGEST_FORM:
+        raise RequestEntityTooLarge(
+            "The form is empty or too large, so nothing was changed. Shorten the reason."
+        )
+    if not (reason := request.form.get("reason", "").strip()):
+        raise BadRequest("The reason is empty, so nothing was changed. Go back and give one.")
+    check_text(reason, "The reason")
+    ticket = request.form.get("ticket", "")
+    change = submit(page.ledger, name, _asked(page, action, ticket, reason), False)
+    result = request.args.to_dict(flat=False) | {"applied": ticket, "again": int(change.repeated)}
+    return redirect(page.url("preview", result, name=name, action=action), 303)
+
+
+def _asked(page: PageRequest, action: Action, ticket: str, reason: str | None = None) -> Request:
+    priority, user = Priority.parse(page.request.args.get("priority")), page.visitor.name
+    return Request(action, page.selection(), priority, user, reason, [user, ticket])

@@ -1,9 +1,10 @@
+import io
 from datetime import UTC, datetime
 
 import pytest
 
 from batchmap import ConfigError
-from batchmap.admin.key_lists import read_keys
+from batchmap.admin.key_lists import KeyFile
 from batchmap.text.times import parse_moment, parse_zone, show_duration
 
 KEYS = ["gs://b/café, final.mp4", "gs://b/b.mp4"]
@@ -11,7 +12,7 @@ A, B = KEYS
 
 
 def read(saved):
-    return read_keys(saved, "--from-file", lambda key: False).keys
+    return list(KeyFile(io.BytesIO(saved), "--from-file", lambda key: False))
 
 
 @pytest.mark.parametrize(

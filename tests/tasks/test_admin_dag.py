@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from batchmap import Ledger
 from batchmap.selection import Selection
+from tests.support.ageing import age
 
 DAG_FILE = Path(__file__).parents[2] / "dags" / "admin.py"
 
@@ -72,6 +74,16 @@ def test_a_requeue_by_release_is_previewed_and_undone(admin, world):
     assert world.counts() == {"pending": 2}
     assert "Undid the requeue of 2 files" in admin(**form, apply=True).log
     assert world.counts() == {"done": 2}
+
+
+@pytest.mark.long
+def test_old_history_is_pruned(admin, world):
+    world.add(2)
+    assert world.pipeline().run().ok
+    age(world.ledger_url, timedelta(days=91))
+    assert admin(action="prune", apply=True).xcom("admin")["events"] == 2
+    with Ledger(world.ledger_url) as ledger:
+        assert ledger.why("clips", "0000.mp4").chapters[0].events[-1].kind == "pruned"
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ from werkzeug import Request
 from werkzeug.test import Client
 
 from batchmap.model import Fate, Run
-from batchmap.web.app import ROUTES, Site
-from batchmap.web.standalone import local_app
+from batchmap.web.app import ROUTES, local_app, respond
 from tests.support.books import numbered
 
 CLIPS = "/pipelines/clips"
@@ -79,8 +78,10 @@ class Pages:
 
     @classmethod
     def seen_by(cls, visitor, ledger_url):
-        site = Site(lambda: (ledger_url, "the test"))
-        return cls(Request.application(lambda request: site.respond(request, visitor, "/", request.path)))
+        def app(request):
+            return respond(request, visitor, "/", request.path, lambda: (ledger_url, "the test"))
+
+        return cls(Request.application(app))
 
     def get(self, path, headers=None, **query):
         return Html(self.client.get(path, query_string=query or None, headers=headers))

@@ -15,7 +15,7 @@ from batchmap import CloudRun, Files, InTask, Ledger, Local, Pipeline
 from batchmap.ledger.db.schema import executions
 from batchmap.model import Fate, Run
 from batchmap.runners.local_job import EXIT_CODE
-from batchmap.web.standalone import local_app, local_server
+from batchmap.web.app import local_app, local_server
 from tests.scenarios.interfaces import command
 from tests.support.books import Books, listed, numbered
 from tests.support.places import open_place, size_of

@@ -6,6 +6,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.engine import Connection
@@ -26,6 +27,15 @@ from batchmap.text import count
 
 # Few enough that the pipeline's lock is soon free again.
 _KEYS_A_WRITE = 2500
+# Version "0" is valid but no file has it. So an item that is requeued, and never listed, ends as gone.
+_UNLISTED = {
+    "version": "0",
+    "size": 0,
+    "listing": NEVER_LISTED,
+    "scope": "",
+    "state": State.DONE,
+    "imported": True,
+}
 _WAS_DONE = select(events.c.id).where(events.c.item_id == items.c.id, events.c.kind.in_(["done", "imported"]))
 
 
@@ -41,13 +51,12 @@ def import_keys(
     """Check the whole list, and then mark it a part at a time. A preview or a bad list creates no ledger."""
     condition = ledger.condition()
     source, notes = ledger.read(_source_of, name) if condition.revision else (SourceSpec(), [])
-    if dry_run and not condition.revision:
-        notes = [f"There is no ledger at {condition.location} yet, so this creates one."]
+    if not condition.revision:
+        creates = f"There is no ledger at {condition.location} yet, so this creates one."
+        notes = [creates if dry_run else never_run(name, [])]
     tally, sample = Counter[str](), list[str]()
     with _without_repeats(_checked(whole_key(each, prefix)) for each in names) as parts:
         notes[:0] = _check_against(source, (key for keys in parts() for key in keys))
-        if not (dry_run or condition.revision):
-            notes += ledger.read(_source_of, name)[1]
         deleted = set() if dry_run else ledger.read(_deleted_names)
         for keys in parts():
             if dry_run:
@@ -56,9 +65,7 @@ def import_keys(
                 known = ledger.write(_import, name, keys, deleted, actor, reason)
             fates = dict.fromkeys(keys, "added") | known
             tally.update(fates.values())
-            sample += [key for key, fate in fates.items() if fate in ("added", "marked")][
-                : SHOWN - len(sample)
-            ]
+            sample = [*sample, *(key for key, fate in fates.items() if fate in ("added", "marked"))][:SHOWN]
     return Import(name, dry_run, **tally, sample=sample, notes=notes)
 
 
@@ -91,14 +98,10 @@ def _checked(key: str) -> str:
 
 def _check_against(source: SourceSpec, keys: Iterable[str]) -> list[str]:
     """Refuse a list that would match nothing, since every file would then run again. Returns remarks."""
-    if source.once is not None:
-        if not source.once:
-            raise ConfigError(
-                "This pipeline's Items run in every interval. Only once=True has a use for a list."
-            )
-        return []
+    if source.once is False:
+        raise ConfigError("This pipeline's Items run in every interval. Only once=True has a use for a list.")
     outside, example = Counter[bool](), ""
-    for key in keys:
+    for key in () if source.once else keys:
         if not is_key(key):
             raise ConfigError(
                 f"The list holds {key[:200]!r}, which is not a whole URI or absolute path. Give the prefix that "
@@ -130,9 +133,11 @@ def _import(
 ) -> dict[str, str]:
     """Returns the `_fates` that the keys had before."""
     pipeline, known = lock_pipeline(conn, name), _fates(conn, name, keys)
-    _add(conn, pipeline, [key for key in keys if key not in known])
-    query = select(items.c.id, items.c.key, items.c.listing, items.c.claimed_version)
-    rows = conn.execute(query.where(*_with_keys(conn, pipeline.id, keys))).all()
+    new = _UNLISTED | dict.fromkeys(("modified_at", "queued_at", "updated_at"), pipeline.now)
+    insert_many(
+        conn, items, ["key"], [(key,) for key in keys if key not in known], new | {"pipeline_id": pipeline.id}
+    )
+    rows = _with_keys(conn, name, keys, items.c.id, items.c.listing, items.c.claimed_version)
     changing = [row.id for row in rows if known.get(row.key, "marked") == "marked"]
     record_action(conn, pipeline, "imported", changing, actor, reason)
     marked = [row for row in rows if known.get(row.key) == "marked"]
@@ -147,26 +152,17 @@ def _import(
     return known
 
 
-def _with_keys(conn: Connection, pipeline_id: int | None, keys: Sequence[str]) -> tuple[Row, ...]:
-    return items.c.pipeline_id == pipeline_id, items.c.scope == "", among_keys(conn, items.c.key, keys)
+def _with_keys(conn: Connection, name: str, keys: Sequence[str], *columns: Any) -> Sequence[Row]:
+    own = items.c.pipeline_id == conn.scalar(select(pipelines.c.id).where(pipelines.c.name == name))
+    return conn.execute(
+        select(items.c.key, *columns).where(own, items.c.scope == "", among_keys(conn, items.c.key, keys))
+    ).all()
 
 
 def _fates(conn: Connection, name: str, keys: Sequence[str]) -> dict[str, str]:
     """For each key that the ledger holds, the field of `Import` that counts it."""
     settled = {State.DONE: "already_done", State.RUNNING: "left_running"}
-    id_ = conn.scalar(select(pipelines.c.id).where(pipelines.c.name == name))
-    query = select(items.c.key, items.c.state, _WAS_DONE.exists()).where(*_with_keys(conn, id_, keys))
     return {
         key: settled.get(state, "left_queued" if was_done else "marked")
-        for key, state, was_done in conn.execute(query)
+        for key, state, was_done in _with_keys(conn, name, keys, items.c.state, _WAS_DONE.exists())
     }
-
-
-def _add(conn: Connection, pipeline: Row, keys: list[str]) -> None:
-    times = dict.fromkeys(("modified_at", "queued_at", "updated_at"), pipeline.now)
-    # Version "0" is valid but no file has it. So an item that is requeued, and never listed, ends as gone.
-    unlisted = {"version": "0", "size": 0, "listing": NEVER_LISTED}
-    shared = (
-        times | unlisted | {"pipeline_id": pipeline.id, "scope": "", "state": State.DONE, "imported": True}
-    )
-    insert_many(conn, items, ["key"], [(key,) for key in keys], shared)

@@ -1,11 +1,21 @@
-"""Requeueing or skipping the items that a `Selection` names, and undoing either."""
+"""Requeueing or skipping the items that a `Selection` names, and undoing either.
+
+The table `requests` keeps what a preview showed and what a change did, so that no other file changes, and none twice.
+"""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import json
+import secrets
+import zlib
 from collections import Counter
 from collections.abc import Container
 from dataclasses import asdict, replace
-from itertools import zip_longest
+from datetime import datetime, timedelta
+from itertools import accumulate, zip_longest
+from operator import sub
 from typing import Any, NamedTuple
 
 from sqlalchemy import JSON, and_, case, func, literal, or_, select
@@ -14,9 +24,10 @@ from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.chunks import chunks
 from batchmap.errors import ConfigError
-from batchmap.ledger.db.database import Row
+from batchmap.ledger.db.database import Database, Row
 from batchmap.ledger.db.dialects import among, as_json, from_json, inline, is_sqlite
 from batchmap.ledger.db.rows import (
+    FIRST_QUEUED_AT,
     FRESH_START,
     OUT_OF_QUEUE,
     add_todos,
@@ -35,6 +46,7 @@ from batchmap.model import Priority, State
 from batchmap.records.changes import UNDOING, Action, Change
 from batchmap.selection import SHOWN, Selection
 from batchmap.sources.spec import SourceSpec
+from batchmap.text import storable
 
 # A key, and its scope if the selection names one.
 _Listed = tuple[str, str | None]
@@ -47,51 +59,123 @@ _RESTORED = [
 ]
 # Counted like a state: pending, and not for a retry. A requeue can change only the priority of these.
 _IN_LINE = "in line"
+_PREVIEWS_KEPT = timedelta(days=1)
+# An age such as "1h" would mean a later time when the preview is applied.
+_TIMES = ("since", "until", "previewed_at")
+
+
+class NoPreview(ConfigError):
+    """It was never made, is someone else's, or is no longer kept."""
 
 
 class Request(NamedTuple):
     action: Action
     selection: Selection
     priority: Priority | None
-    actor: str = ""
-    reason: str | None = None
+    actor: str
+    reason: str | None
+    # Any JSON that tells this person's preview from all others. Then only what that showed can be applied.
+    ticket: object = None
+    # What applies it. It does so once, even if it is repeated after a newer preview, as a cleared task can be.
+    sender: str | None = None
+
+    @property
+    def preview_id(self) -> str:
+        asked = json.dumps([self.ticket, self.action, self.priority])
+        return f"preview {hashlib.sha256(asked.encode()).hexdigest()}"
 
 
-def preview(
-    conn: Connection, name: str, action: Action, selection: Selection, priority: Priority | None
+def submit(
+    ledger: Database, name: str, request: Request, dry_run: bool, request_id: str | None = None
 ) -> Change:
-    return plan(conn, known_pipeline(conn, name), Request(action, selection, priority), dry_run=True)[0]
-
-
-def carry_out(
-    conn: Connection,
-    name: str,
-    action: Action,
-    selection: Selection,
-    priority: Priority | None,
-    actor: str,
-    reason: str | None,
-    request: str,
-) -> Change:
-    pipeline = lock_known(conn, name)
-    own = {"pipeline_id": pipeline.id, "id": request}
-    if earlier := conn.execute(select(requests.c.result).filter_by(**own)).scalar():
-        return Change(**earlier)
-    change = change_items(conn, pipeline, Request(action, selection, priority, actor, reason))
-    conn.execute(requests.insert().values(**own, at=pipeline.now, result=asdict(change)))
+    # Made outside the transaction, which is repeated when the reply to its commit is lost.
+    call = storable(f"{request.action} {request_id or secrets.token_hex(12)}")
+    if not dry_run:
+        return ledger.write(_apply_preview if request.ticket else _carry_out, name, request, call)
+    change, shown = ledger.read(_preview, name, request)
+    if shown:
+        ledger.write(lambda conn: _store(conn, lock_known(conn, name), request.preview_id, shown))
     return change
 
 
-def change_items(
+def _preview(conn: Connection, name: str, request: Request) -> tuple[Change, dict[str, Any]]:
+    """With what is to be kept of it, if it has a ticket. It only reads, so a large one holds up no run."""
+    pipeline = known_pipeline(conn, name)
+    change, ids = _plan(conn, pipeline, request, dry_run=True)
+    if not request.ticket:
+        return change, {}
+    shown = replace(request.selection, previewed_at=pipeline.now)
+    times = {each: moment.isoformat() for each in _TIMES if (moment := getattr(shown, each))}
+    # The gaps between a million ids shrink to a few kilobytes.
+    gaps = zlib.compress(json.dumps(list(map(sub, ids, [0, *ids]))).encode(), 1)
+    return change, {"times": times, "gaps": base64.b64encode(gaps).decode()}
+
+
+def _apply_preview(conn: Connection, name: str, request: Request, call: str) -> Change:
+    """Change those of the preview's files that still stand as it showed them.
+
+    `call` tells a person's repeat from one of this transaction, whose first commit went unanswered.
+    """
+    pipeline = lock_known(conn, name)
+    if not (kept := _kept(conn, pipeline, request.sender) or _preview_of(conn, pipeline, request)):
+        raise NoPreview("You have no preview of this from the last 24 hours, so nothing was changed.")
+    if "change" in kept:
+        return replace(Change(**kept["change"]), repeated=kept["call"] != call)
+    ids = set(accumulate(json.loads(zlib.decompress(base64.b64decode(kept["gaps"])))))
+    times: dict[str, Any] = {each: datetime.fromisoformat(text) for each, text in kept["times"].items()}
+    as_shown = request._replace(selection=replace(request.selection, previewed_files=len(ids), **times))
+    change = _change_items(conn, pipeline, as_shown, only=ids)
+    for id_ in filter(None, [request.preview_id, request.sender]):
+        _store(conn, pipeline, id_, {"change": asdict(change), "call": call})
+    return change
+
+
+def outcome(conn: Connection, name: str, request: Request) -> Change | None:
+    """What applying the preview did. None if it was not applied, or is no longer kept."""
+    change = _preview_of(conn, known_pipeline(conn, name), request).get("change")
+    return Change(**change) if change else None
+
+
+def _carry_out(conn: Connection, name: str, request: Request, id_: str) -> Change:
+    """With no preview. A second time with that id changes nothing."""
+    pipeline = lock_known(conn, name)
+    if earlier := _kept(conn, pipeline, id_):
+        return Change(**earlier)
+    change = _change_items(conn, pipeline, request)
+    conn.execute(
+        requests.insert().values(pipeline_id=pipeline.id, id=id_, at=pipeline.now, result=asdict(change))
+    )
+    return change
+
+
+def _preview_of(conn: Connection, pipeline: Row, request: Request) -> dict[str, Any]:
+    return _kept(conn, pipeline, request.preview_id, requests.c.at > pipeline.now - _PREVIEWS_KEPT)
+
+
+def _kept(conn: Connection, pipeline: Row, id_: str | None, *where: ColumnElement[bool]) -> dict[str, Any]:
+    return (
+        conn.scalar(select(requests.c.result).filter_by(pipeline_id=pipeline.id, id=id_).where(*where)) or {}
+    )
+
+
+def _store(conn: Connection, pipeline: Row, id_: str, result: dict[str, Any]) -> None:
+    expired = and_(requests.c.id.startswith("preview"), requests.c.at <= pipeline.now - _PREVIEWS_KEPT)
+    conn.execute(
+        requests.delete().filter_by(pipeline_id=pipeline.id).where(or_(requests.c.id == id_, expired))
+    )
+    conn.execute(requests.insert().values(pipeline_id=pipeline.id, id=id_, at=pipeline.now, result=result))
+
+
+def _change_items(
     conn: Connection, pipeline: Row, request: Request, only: Container[int] | None = None
 ) -> Change:
-    change, ids = plan(conn, pipeline, request, dry_run=False, only=only)
+    change, ids = _plan(conn, pipeline, request, dry_run=False, only=only)
     for some in chunks(ids, _ROWS_A_STATEMENT):
         _apply(conn, pipeline, request, list(some))
     return replace(change, moved_on=max((request.selection.previewed_files or 0) - change.total, 0))
 
 
-def plan(
+def _plan(
     conn: Connection, pipeline: Row, request: Request, *, dry_run: bool, only: Container[int] | None = None
 ) -> tuple[Change, list[int]]:
     """What the request would do, and the ids to change, in order. `only` are those that its preview showed."""
@@ -165,8 +249,7 @@ def _running_under(conn: Connection, pipeline: Row, selection: Selection) -> int
         items.c.batch_id.in_(live),
         items.c.release.is_distinct_from(selection.release),
     )
-    rest = replace(selection, release=None)
-    return sum(1 for _ in selected(conn, pipeline, rest, [items.c.key], held, first_read=_ROWS_A_STATEMENT))
+    return sum(1 for _ in selected(conn, pipeline, replace(selection, release=None), [items.c.key], held))
 
 
 def _tally(
@@ -202,7 +285,7 @@ def _unknown(conn: Connection, pipeline: Row, listed: list[_Listed]) -> list[str
 
 
 def _apply(conn: Connection, pipeline: Row, request: Request, ids: list[int]) -> None:
-    action, _, priority, actor, reason = request
+    action, _, priority, actor, reason, *_ = request
     source, stands = SourceSpec.from_json(pipeline.source), as_json(conn, [items.c.version, *_RESTORED])
     # After several requeues, an undo goes back to before the first.
     before_first = case((changed_by(conn)["undo"], items.c.before_requeue), else_=stands)
@@ -222,13 +305,12 @@ def _apply(conn: Connection, pipeline: Row, request: Request, ids: list[int]) ->
         return add_todos(conn, pipeline, ids) if source.tidies else None
     if priority is not None:  # Those that already wait keep their time in the queue.
         in_line = set(conn.scalars(select(items.c.id).where(among(conn, items.c.id, ids), IS_IN_LINE)))
-        detail = f"Now {priority.word}. {reason or ''}".strip()
         # max_wait= counts from `updated_at`, and must not count the time that a file was meant to wait.
         since = case(
             (items.c.priority == Priority.LOW.value, literal(pipeline.now, Utc)), else_=items.c.updated_at
         )
         ranked = {"priority": priority, "updated_at": since, "before_requeue": before_first}
-        update(sorted(in_line), "prioritized", detail, **ranked)
+        update(sorted(in_line), "prioritized", f"Now {priority.word}. {reason or ''}".strip(), **ranked)
         ids = [each for each in ids if each not in in_line]
     # Ending a wait for a retry is no reason to change a file's priority.
     as_it_was = case((items.c.state == inline(State.PENDING), items.c.priority), else_=Priority.NORMAL.value)
@@ -236,7 +318,7 @@ def _apply(conn: Connection, pipeline: Row, request: Request, ids: list[int]) ->
         "priority": as_it_was if priority is None else priority,
         "queued_at": pipeline.now,
         "updated_at": pipeline.now,
-        "found_at": func.coalesce(items.c.found_at, items.c.queued_at),
+        "found_at": FIRST_QUEUED_AT,
     }
     update(ids, "requeued", reason, **anew, before_requeue=before_first)
     review(conn, pipeline, source.companions, ids)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from operator import sub
 from typing import Any
 
 from sqlalchemy import and_, func, select
@@ -45,20 +46,23 @@ def work_of(conn: Connection, task: TaskRef) -> dict[str, str | None]:
         batches.c.task_id == task.task_id,
         batches.c.map_index == task.map_index,
     )
-    query = (
-        select(pipelines.c.name, func.max(batches.c.id))
-        .select_from(pipelines.join(runs).outerjoin(batches, own))
-        .where(runs.c.name == task.run_id, runs.c.dag_id == task.dag_id)
-        .group_by(pipelines.c.name)
-        .order_by(pipelines.c.name)
-    )
-    return {name: batch and public_id(conn, batch) for name, batch in conn.execute(query)}
+    return {
+        name: batch and public_id(conn, batch)
+        for name, batch in conn.execute(
+            select(pipelines.c.name, func.max(batches.c.id))
+            .select_from(pipelines.join(runs).outerjoin(batches, own))
+            .where(runs.c.name == task.run_id, runs.c.dag_id == task.dag_id)
+            .group_by(pipelines.c.name)
+            .order_by(pipelines.c.name)
+        )
+    }
 
 
 def timeline(conn: Connection, name: str, run_id: str, dag_id: str | None = None) -> list[ExecutionRecord]:
     """A run's executions, by batch and then in order. Raises `NotFound` for an unknown run."""
-    own = find_runs(conn, known_pipeline(conn, name), run_id, dag_id)
-    return execution_records(conn, batches.c.run_id.in_(own))
+    return execution_records(
+        conn, batches.c.run_id.in_(find_runs(conn, known_pipeline(conn, name), run_id, dag_id))
+    )
 
 
 def series(
@@ -79,30 +83,36 @@ def series(
         spans = (counted(column.table, *own, column >= start, column < end) for start, end in pairwise(edges))
         return list(conn.execute(select(*(each.scalar_subquery() for each in spans))).one())
 
-    queued = per_step(items.c.queued_at, items.c.state, list(State))
+    def grouped(column: Any, *where: ColumnElement[bool]) -> list[int]:
+        query = select(step_number(conn, column, edges[0], step).label("step"), func.count())
+        found = {
+            int(n): files
+            for n, files in conn.execute(query.where(*where, column >= edges[0]).group_by("step"))
+        }
+        return [found.get(n, 0) for n in range(points)]
+
     # Those that wait for a companion have not joined the queue.
-    unready = _per_step(conn, items.c.queued_at, edges[0], step, *awaiting(pipeline.id))
+    unready = awaiting(pipeline.id)
+    queued = per_step(items.c.queued_at, items.c.state, list(State))
+    arrived = list(map(sub, queued, grouped(items.c.queued_at, *unready)))
     done = per_step(events.c.at, events.c.kind, [Fate.DONE])
     failures = per_step(events.c.at, events.c.kind, [Fate.FAILED, Fate.CRASHED])
     has_left = items.c.state.in_([inline(state) for state in State if state not in _IN_QUEUE])
-    left = _per_step(conn, items.c.updated_at, edges[0], step, items.c.pipeline_id == pipeline.id, has_left)
+    growth = list(
+        map(sub, arrived, grouped(items.c.updated_at, items.c.pipeline_id == pipeline.id, has_left))
+    )
     backlog = sum(count_rows(conn, items, *in_state(pipeline, each)) for each in _IN_QUEUE)
-    backlog -= count_rows(conn, items, *awaiting(pipeline.id))
-    series = []
-    for n in reversed(range(points)):
-        arrived = queued[n] - unready.get(n, 0)
-        series.append(
-            Point(
-                start=edges[n],
-                end=edges[n + 1],
-                arrived=arrived,
-                done=done[n],
-                failures=failures[n],
-                backlog=max(backlog, 0),
-            )
+    backlog -= count_rows(conn, items, *unready)
+    return [
+        Point(
+            start=edges[n],
+            arrived=arrived[n],
+            done=done[n],
+            failures=failures[n],
+            backlog=max(backlog - sum(growth[n + 1 :]), 0),
         )
-        backlog += left.get(n, 0) - arrived
-    return series[::-1]
+        for n in range(points)
+    ]
 
 
 def execution_records(conn: Connection, *where: ColumnElement[bool]) -> list[ExecutionRecord]:
@@ -126,10 +136,16 @@ def _run_records(conn: Connection, latest: Sequence[Row]) -> list[RunRecord]:
         "done": func.sum(batches.c.done),
         "unfinished": func.sum(func.json_array_length(batches.c.unfinished)),
     }
-    query = select(batches.c.run_id, *(total.label(name) for name, total in totals.items())).where(
-        among(conn, batches.c.run_id, [run.id for run in latest])
-    )
-    by_run = {row.run_id: row for row in conn.execute(query.group_by(batches.c.run_id))}
+    by_run = {
+        row.run_id: row
+        for row in conn.execute(
+            (
+                select(batches.c.run_id, *(total.label(name) for name, total in totals.items())).where(
+                    among(conn, batches.c.run_id, [run.id for run in latest])
+                )
+            ).group_by(batches.c.run_id)
+        )
+    }
     return [
         RunRecord(
             run_id=run.name,
@@ -142,12 +158,3 @@ def _run_records(conn: Connection, latest: Sequence[Row]) -> list[RunRecord]:
         )
         for run in latest
     ]
-
-
-def _per_step(
-    conn: Connection, time: Any, start: datetime, step: timedelta, *where: ColumnElement[bool]
-) -> dict[int, int]:
-    query = select(step_number(conn, time, start, step).label("step"), func.count()).where(
-        *where, time >= start
-    )
-    return {int(n): files for n, files in conn.execute(query.group_by("step"))}

@@ -26,10 +26,9 @@ _PROBLEMS_SHOWN = 5
 
 
 def counts(conn: Connection, name: str) -> dict[str, int]:
-    pipeline_id = select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
-    query = select(items.c.state, func.count()).where(items.c.pipeline_id == pipeline_id)
-    found = {state: number for state, number in conn.execute(query.group_by(items.c.state))}  # noqa: C416
-    return {state.value: found.get(state, 0) for state in State}
+    own = items.c.pipeline_id == select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
+    found = conn.execute(select(items.c.state, func.count()).where(own).group_by(items.c.state))
+    return {state.value: 0 for state in State} | {state: number for state, number in found}  # noqa: C416
 
 
 def tally(conn: Connection, batch_id: str) -> Tally:
@@ -56,10 +55,11 @@ def report(conn: Connection, name: str, run: Run) -> Report:
     _fill(conn, report, own)
     del report.failures[FAILURES_SHOWN:]  # Each batch's task has named them all.
     remarks = select(executions.c.error).where(
-        among(conn, executions.c.batch_id, [batch.id for batch in own])
+        among(conn, executions.c.batch_id, [batch.id for batch in own]),
+        executions.c.outcome == Outcome.SUCCEEDED,
+        executions.c.error.is_not(None),
     )
-    remarks = remarks.where(executions.c.outcome == Outcome.SUCCEEDED, executions.c.error.is_not(None))
-    report.notes += map(printable, conn.execute(remarks.limit(1)).scalars())
+    report.notes += map(printable, conn.scalars(remarks.limit(1)))
     claimed = among(conn, items.c.id, [id_ for batch in own for id_ in batch.members])
     if empty := count_rows(conn, items, claimed, items.c.doubt == Doubt.EMPTY, items.c.state == State.DONE):
         report.notes.append(f"Done with an empty output: {count(empty, 'file')}.")
@@ -93,8 +93,9 @@ def _fill(conn: Connection, tally: Tally, own: Sequence[Row]) -> None:
     tally.gone = tally.claimed - tally.done - tally.skipped - tally.put_off - len(left_by)
     troubled, blamed = set(), set()
     # What a later run has finished or put off, or a person has skipped, no longer counts against this one.
-    columns = (items.c[name] for name in ("key", "state", "error", "reason", "retry_at"))
-    for row in load_items(conn, list(left_by), *columns):
+    for row in load_items(
+        conn, list(left_by), items.c.key, items.c.state, items.c.error, items.c.reason, items.c.retry_at
+    ):
         tally.done += row.state == State.DONE
         tally.gone += row.state == State.GONE
         if row.reason == Reason.LATER and row.retry_at > left_by[row.id].claimed_at:

@@ -13,7 +13,7 @@ from typing import Any
 
 from sqlalchemy import Column, and_, case, exists, func, literal_column, or_, select
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement, Select
+from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import NotFound, Row, public_id
@@ -28,7 +28,7 @@ from batchmap.ledger.db.dialects import (
     is_sqlite,
     matches_regex,
 )
-from batchmap.ledger.db.rows import IS_PENDING, is_in_place, known_pipeline, with_keys
+from batchmap.ledger.db.rows import IS_PENDING, is_in_place, known_pipeline, load_items, with_keys
 from batchmap.ledger.db.schema import batches, executions, items, pipelines, runs
 from batchmap.ledger.db.seeking import latest_runs_of
 from batchmap.ledger.queries.failures import signatures_in
@@ -51,6 +51,12 @@ _MOST_ALTERNATIVES = 50
 _FEW_NAMES = 10
 
 RECORD_COLUMNS = [items.c[each.name] for each in fields(ItemRecord)]
+_IS_LONG = func.length(items.c.result) > 1000
+_EXPORTED: list[Any] = [
+    *(case((~_IS_LONG, each)) if each is items.c.result else each for each in RECORD_COLUMNS),
+    _IS_LONG,
+]
+_ITEMS_A_PAGE = 5000
 _LARGEST_READ = 50_000
 _PRIORITY_WORDS = {each.value: each.word for each in Priority}
 # Joins a scope to a key.
@@ -143,12 +149,12 @@ def _offers(conn: Connection, pipeline: Row) -> dict[str, ColumnElement[bool]]:
     }
 
 
-def with_text(conn: Connection, column: Column[Any], text: str) -> ColumnElement[bool]:
+def _with_text(conn: Connection, column: Column[Any], text: str) -> ColumnElement[bool]:
     return or_(*(has_text(conn, column, each) for each in spellings(text)))
 
 
-def known_among(conn: Connection, pipeline: Row, keys: Collection[str]) -> set[str]:
-    return set(conn.execute(select(items.c.key).where(with_keys(conn, pipeline, keys))).scalars())
+def _known_among(conn: Connection, pipeline: Row, keys: Collection[str]) -> set[str]:
+    return set(conn.scalars(select(items.c.key).where(with_keys(conn, pipeline, keys))))
 
 
 def resolved(conn: Connection, pipeline: Row, selection: Selection) -> Selection:
@@ -169,7 +175,7 @@ def resolved(conn: Connection, pipeline: Row, selection: Selection) -> Selection
 def keys_meant(conn: Connection, pipeline: Row, names: Collection[str]) -> dict[str, list[str]]:
     """For each name that fits any: the key that it is, or else all the keys that end with it."""
     readings = {name: [name, name.strip(), *spellings(unwrapped(name))] for name in names}
-    known = known_among(conn, pipeline, {each for its in readings.values() for each in its})
+    known = _known_among(conn, pipeline, {each for its in readings.values() for each in its})
     meant = {
         name: keys[:1] for name, its in readings.items() if (keys := [each for each in its if each in known])
     }
@@ -181,17 +187,19 @@ def keys_meant(conn: Connection, pipeline: Row, names: Collection[str]) -> dict[
         if not (is_whole(text) and text.isascii())
     }
     found = _ending_with(conn, pipeline, set(endings.values())) if endings else {}
-    for name, ending in endings.items():
-        fits = (key for key in found.get(ending, ()) if not is_whole(rest[name]) or composed(key) == ending)
-        if keys := sorted(fits):
-            meant[name] = keys
-    return meant
+    fits = {
+        name: sorted(
+            key for key in found.get(ending, ()) if not is_whole(rest[name]) or composed(key) == ending
+        )
+        for name, ending in endings.items()
+    }
+    return meant | {name: keys for name, keys in fits.items() if keys}
 
 
 def keys_like(conn: Connection, pipeline: Row, name: str) -> list[str]:
     """A few keys that hold the last part of the name, in either letter case. One more than is shown."""
     part = name.rstrip("/").rpartition("/")[2] or name
-    query = select(items.c.key).where(items.c.pipeline_id == pipeline.id, with_text(conn, items.c.key, part))
+    query = select(items.c.key).where(items.c.pipeline_id == pipeline.id, _with_text(conn, items.c.key, part))
     return sorted(conn.execute(query.distinct().limit(SHOWN + 1)).scalars())
 
 
@@ -207,14 +215,29 @@ def unwrapped(name: str) -> str:
 def page_of_items(
     conn: Connection, name: str, selection: Selection, limit: int, after: int | None
 ) -> ItemPage:
-    pipeline = known_pipeline(conn, name)
-    found = selected(conn, pipeline, selection, RECORD_COLUMNS, after=after, first_read=limit + 1)
+    found = selected(
+        conn, known_pipeline(conn, name), selection, RECORD_COLUMNS, after=after, first_read=limit + 1
+    )
     rows = list(islice(found, limit + 1))
     return ItemPage([as_record(row) for row in rows[:limit]], rows[limit - 1].id if rows[limit:] else None)
 
 
 def with_whole_keys(conn: Connection, name: str, selection: Selection) -> Selection:
     return resolved(conn, known_pipeline(conn, name), selection)
+
+
+def next_page(
+    conn: Connection, name: str, selection: Selection, after: int | None
+) -> dict[int, ItemRecord | None]:
+    """The next items of an export by id. Those with a long result are None, so that memory stays flat."""
+    rows = selected(
+        conn, known_pipeline(conn, name), selection, _EXPORTED, after=after, first_read=_ITEMS_A_PAGE
+    )
+    return {row[-1]: None if row[-2] else as_record(row) for row in islice(rows, _ITEMS_A_PAGE)}
+
+
+def whole_records(conn: Connection, ids: list[int]) -> dict[int, ItemRecord]:
+    return {row[0]: as_record(row[1:]) for row in load_items(conn, ids, *RECORD_COLUMNS)}
 
 
 def as_record(row: Row) -> ItemRecord:
@@ -262,21 +285,30 @@ def selected(
 def conditions(conn: Connection, pipeline: Row, selection: Selection) -> list[ColumnElement[bool]]:
     """Every filter but the glob, which SQL alone cannot decide."""
     selection = resolved(conn, pipeline, selection)
-    return [*_candidates(conn, pipeline, selection), *_filters(conn, selection)]
+    where = _candidates(conn, pipeline, selection)
+    if selection.keys and selection.scopes:
+        rows = [scope + _BETWEEN + key for key, scope in zip(selection.keys, selection.scopes, strict=True)]
+        both: Any = (items.c.scope + inline(_BETWEEN) + items.c.key).label("scope_and_key")
+        where.append(among(conn, both, rows))
+    texts = ((items.c.error, selection.error), (items.c.key, selection.contains))
+    return [
+        *where,
+        *([items.c.updated_at >= selection.since] if selection.since else []),
+        *(items.c.updated_at < end for end in (selection.until, selection.previewed_at) if end),
+        *(_with_text(conn, column, text) for column, text in texts if text),
+    ]
 
 
 def find_runs(conn: Connection, pipeline: Row, run_id: str, dag_id: str | None = None) -> list[int]:
     """Two DAGs that share a pipeline may use the same run id."""
     query = select(runs.c.id).where(runs.c.pipeline_id == pipeline.id, runs.c.name == run_id)
-    found = conn.execute(query if dag_id is None else query.where(runs.c.dag_id == dag_id)).scalars().all()
-    if not found:
-        latest = latest_runs_of(pipeline.id, runs.c.name)
-        names = ", ".join(map(repr, conn.execute(latest.limit(3)).scalars()))
-        raise NotFound(
-            f"The pipeline {pipeline.name!r} has no run {run_id!r}, or it was pruned. "
-            + (f"Its latest runs are {names}." if names else "It has no runs on record.")
-        )
-    return list(found)
+    if found := conn.scalars(query if dag_id is None else query.where(runs.c.dag_id == dag_id)).all():
+        return list(found)
+    names = ", ".join(map(repr, conn.scalars(latest_runs_of(pipeline.id, runs.c.name).limit(3))))
+    raise NotFound(
+        f"The pipeline {pipeline.name!r} has no run {run_id!r}, or it was pruned. "
+        + (f"Its latest runs are {names}." if names else "It has no runs on record.")
+    )
 
 
 def window(conn: Connection, name: str, selection: Selection, *, limit: int, after: int | None) -> Window:
@@ -300,7 +332,7 @@ def window(conn: Connection, name: str, selection: Selection, *, limit: int, aft
 
 def known_keys(conn: Connection, name: str, keys: Collection[str]) -> set[str]:
     pipeline = conn.execute(select(pipelines).where(pipelines.c.name == storable(name))).first()
-    return known_among(conn, pipeline, set(map(storable, keys))) if pipeline else set()
+    return _known_among(conn, pipeline, set(map(storable, keys))) if pipeline else set()
 
 
 def names_that_have_run(conn: Connection) -> list[str]:
@@ -395,7 +427,8 @@ def _candidates(conn: Connection, pipeline: Row, selection: Selection) -> list[C
     signatures = signatures_in(conn, pipeline, selection.group) if selection.group else []
     standing = partial(_standing, conn, selection, signatures)
     indexed = [items.c.pipeline_id == pipeline.id, *standing(lambda column: column)]
-    if not is_sqlite(conn) or not (named or _are_many(conn, select(items.c.id).where(*indexed))):
+    beyond_a_read = select(items.c.id).where(*indexed).offset(_LARGEST_READ).limit(1)
+    if not is_sqlite(conn) or not (named or conn.scalar(beyond_a_read)):
         return named + indexed
     # SQLite has no statistics. It would sort a million index entries, where reading by id can stop early.
     # Adding 0 or "" to a column keeps it off that column's index.
@@ -410,32 +443,12 @@ def _standing(
     states = [inline(State(state)) for state in selection.states if state not in _KINDS_OF_WAIT]
     either = [read(items.c.state).in_(states)] if states else []
     either += [its for word, its in _KINDS_OF_WAIT.items() if word in selection.states]
-    in_group = (
-        [among(conn, read(items.c.failure_group).label("failure_group"), signatures)]
-        if selection.group
-        else []
-    )
-    made_by = [read(items.c.release) == selection.release] if selection.release else []
-    return [*([or_(*either)] if either else []), *in_group, *made_by]
-
-
-def _are_many(conn: Connection, rows: Select[Any]) -> bool:
-    some = rows.limit(_LARGEST_READ).subquery()
-    return conn.execute(select(func.count()).select_from(some)).scalar_one() == _LARGEST_READ
-
-
-def _filters(conn: Connection, selection: Selection) -> Iterator[ColumnElement[bool]]:
-    if selection.keys and selection.scopes:
-        rows = [scope + _BETWEEN + key for key, scope in zip(selection.keys, selection.scopes, strict=True)]
-        both: Any = (items.c.scope + inline(_BETWEEN) + items.c.key).label("scope_and_key")
-        yield among(conn, both, rows)
-    if selection.since:
-        yield items.c.updated_at >= selection.since
-    yield from (items.c.updated_at < end for end in (selection.until, selection.previewed_at) if end)
-    if selection.error:
-        yield with_text(conn, items.c.error, selection.error)
-    if selection.contains:
-        yield with_text(conn, items.c.key, selection.contains)
+    group = read(items.c.failure_group).label("failure_group")
+    return [
+        *([or_(*either)] if either else []),
+        *([among(conn, group, signatures)] if selection.group else []),
+        *([read(items.c.release) == selection.release] if selection.release else []),
+    ]
 
 
 def _side(

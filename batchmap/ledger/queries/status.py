@@ -45,8 +45,11 @@ def now(conn: Connection) -> datetime:
 def status(conn: Connection, name: str) -> Status:
     survey = Survey(conn, pipeline := known_pipeline(conn, name))
     ((_, moved, deleted),) = survey.values(_lately(survey, "moved"), _lately(survey, "deleted"))
-    tidying = tidying_of(conn, pipeline, moved, deleted)
-    return replace(next(_statuses(survey)), tidying=tidying, releases=_done_by_release(conn, pipeline))
+    return replace(
+        next(_statuses(survey)),
+        tidying=tidying_of(conn, pipeline, moved, deleted),
+        releases=_done_by_release(conn, pipeline),
+    )
 
 
 def overview(conn: Connection, names: Collection[str]) -> list[Status]:
@@ -112,13 +115,21 @@ def _statuses(survey: Survey) -> Iterator[Status]:
 
 
 def _oldest_ready(pipeline: Row) -> Select[Any]:
-    ready = select(items.c.queued_at).where(*in_state(pipeline, State.PENDING), items.c.awaits.is_(None))
-    return ready.order_by(items.c.queued_at).limit(1)
+    return (
+        select(items.c.queued_at)
+        .where(*in_state(pipeline, State.PENDING), items.c.awaits.is_(None))
+        .order_by(items.c.queued_at)
+        .limit(1)
+    )
 
 
 def _lately(survey: Survey, kind: str, hours: int = 24) -> Select[Any]:
-    recent = events.c.at > survey.now - timedelta(hours=hours)
-    return counted(events, events.c.pipeline_id == survey.each.id, events.c.kind == kind, recent)
+    return counted(
+        events,
+        events.c.pipeline_id == survey.each.id,
+        events.c.kind == kind,
+        events.c.at > survey.now - timedelta(hours=hours),
+    )
 
 
 def _done_by_release(conn: Connection, pipeline: Row) -> dict[str, int]:
@@ -127,5 +138,8 @@ def _done_by_release(conn: Connection, pipeline: Row) -> dict[str, int]:
     query = select(*alike, func.count()).where(
         items.c.pipeline_id == pipeline.id, items.c.release.is_not(None)
     )
-    rows = conn.execute(query.group_by(*alike))
-    return dict(Counter({release: n for release, state, n in rows if state == State.DONE}).most_common())
+    return dict(
+        Counter(
+            {release: n for release, state, n in conn.execute(query.group_by(*alike)) if state == State.DONE}
+        ).most_common()
+    )

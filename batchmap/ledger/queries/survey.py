@@ -60,8 +60,10 @@ class Survey:
 
     def rows(self, query: Select[*tuple[Any, ...]]) -> list[Any]:
         """For a query whose first column is a pipeline's id: the rows of these pipelines, with each in its place."""
-        found = self.conn.execute(query.where(self.has(query.selected_columns[0])))
-        return [(self.by_id[id_], *rest) for id_, *rest in found]
+        return [
+            (self.by_id[id_], *rest)
+            for id_, *rest in self.conn.execute(query.where(self.has(query.selected_columns[0])))
+        ]
 
     def values(self, *queries: Select[Any]) -> list[Any]:
         """Each pipeline, with the one value that each query has for it."""
@@ -105,15 +107,15 @@ class Survey:
     def counts(self) -> dict[int, dict[str, int]]:
         """How many items are in each state."""
         others = [state for state in State if state is not State.PENDING]
-        found = {}
-        for pipeline, *numbers in self.values(
-            *(counted(items, *in_state(self.each, each)) for each in others)
-        ):
-            backlog, known = self.backlogs[pipeline.id], dict(zip(others, numbers, strict=True))
-            found[pipeline.id] = {
-                each.value: known.get(each, backlog.files + backlog.unready) for each in State
-            }
-        return found
+        pending = {id_: each.files + each.unready for id_, each in self.backlogs.items()}
+        return {
+            pipeline.id: dict(
+                zip(map(str, [State.PENDING, *others]), [pending[pipeline.id], *numbers], strict=True)
+            )
+            for pipeline, *numbers in self.values(
+                *(counted(items, *in_state(self.each, each)) for each in others)
+            )
+        }
 
     def shortfall(self, pipeline: Row) -> Shortfall | None:
         limits, (files, size, _) = limits_of(pipeline), self.backlogs[pipeline.id]
