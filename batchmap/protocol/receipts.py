@@ -2,6 +2,7 @@
 
 Each try of a job keeps a log with a line of JSON for each receipt, in pages. A write stores the current page
 so far under a new name, so a reader needs only the longest copy of each page, however many writes there were.
+On a disk the log is one file that grows, since making and deleting a file for each write is slow.
 """
 
 from __future__ import annotations
@@ -134,6 +135,10 @@ class Log:
         self._data += b"".join(map(_line, receipts))
         return f"{self._prefix}-{self._page}-{len(self._data)}", self._data
 
+    def ending(self, receipts: Iterable[Receipt]) -> tuple[str, bytes]:
+        """What to append to the one file. It starts a line, in case a full disk cut the last one short."""
+        return f"{self._prefix}-0-0", b"\n" + b"".join(map(_line, receipts))
+
 
 def pages_by_try(names: Iterable[str]) -> list[list[str]]:
     """The files that hold all there is to read, in the order of writing."""
@@ -146,7 +151,7 @@ def pages_by_try(names: Iterable[str]) -> list[list[str]]:
 
 def receipts_in(pages: Iterable[bytes | None]) -> Iterator[Receipt]:
     for page in pages:
-        for line in (page or b"").splitlines():
+        for line in filter(None, (page or b"").splitlines()):
             with suppress(ValueError, LookupError, TypeError):  # A damaged line proves nothing.
                 yield _receipt(json.loads(line))
 

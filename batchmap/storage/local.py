@@ -142,6 +142,13 @@ class LocalStorage(Storage):
             _rename_in_turn(Path(draft), Path(uri))
         Path(draft).unlink(missing_ok=True)
 
+    def append(self, uri: str, data: bytes) -> None:
+        with (
+            self.serving("staging", uri, "write"),
+            _in_its_folder(uri, lambda path: open(path, "ab")) as file,
+        ):
+            file.write(data)
+
     def entries(self, folder: str) -> dict[str, Entry]:
         found = {}
         for path in Path(folder).iterdir() if Path(folder).exists() else ():

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from batchmap.protocol.receipts import STARTED, Log, Receipt
 from batchmap.protocol.staging import Staging
+from batchmap.storage.local import LocalStorage
 
 # A write waits for other jobs' receipts for this share of the time that the last write took, up to a limit.
 _SHARE_TO_WAIT = 0.25
@@ -31,7 +32,7 @@ class GroupJournal:
         self._log = Log(earlier_tries)
         self._joined = threading.Condition()
         self._open = _Group()
-        self._wait = _LONGEST_WAIT
+        self._wait = 0 if isinstance(staging.storage, LocalStorage) else _LONGEST_WAIT
 
     def write(self, receipts: Sequence[Receipt]) -> None:
         """Returns once they are stored. Whoever opens a group writes it, and groups do not wait for each other."""
@@ -56,6 +57,9 @@ class GroupJournal:
                 self._joined.wait_for(lambda: group.writers >= self._jobs, self._wait)
             finally:
                 self._open = _Group()
+            if isinstance(storage := self._staging.storage, LocalStorage):
+                name, lines = self._log.ending(group.receipts)
+                return storage.append(f"{self._staging.folder}/{name}", lines)
             name, page = self._log.add(group.receipts)
         began = time.monotonic()
         self._staging.write_page(name, page)

@@ -80,6 +80,20 @@ def test_an_older_workers_result_is_checked_too(staging):
     assert staging.read_receipts(1).results[0].fate is Fate.REJECTED
 
 
+def test_on_a_disk_receipts_share_a_file_and_one_that_was_cut_short_spoils_no_other(staging, tmp_path):
+    def handler(item):
+        (log,) = tmp_path.glob("token/group-*")
+        with log.open("ab") as file:
+            file.write(b'{"item":2,"fate":"fai')
+        return item.key
+
+    work(staging, handler, VALUES)
+    results = staging.read_receipts(3).results
+    assert [(each.fate, each.result) for each in results.values()] == [
+        (Fate.DONE, f'"{key}"') for key in "abc"
+    ]
+
+
 def test_only_receipts_with_content_are_read_and_never_by_the_worker(gcs):
     gcs.create_bucket("work")
     staging = Staging(storage_for("gs://work"), "gs://work/token")
