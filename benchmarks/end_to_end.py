@@ -92,10 +92,12 @@ with DAG("by-hand", schedule=None):
     ).expand(overrides=batches())
 """
 _WARM_UP_DAG = """
+import time
 from airflow.providers.common.compat.sdk import DAG, Variable, task
 
 with DAG("warm-up", schedule=None):
-    task(lambda: Variable.get("FILES_PER_JOB"), task_id="read")()
+    slots = task(lambda: list(range(int(Variable.get("MAX_JOBS_LIMIT")))), task_id="count")()
+    task(lambda slot: time.sleep(5), task_id="occupy").expand(slot=slots)
 """
 _DAGS = {"ours": _BATCHMAP_DAG, "by-hand": _BY_HAND_DAG}
 PEER = "the hand-written batching DAG"
@@ -189,7 +191,7 @@ def _deployment(dags: str, env: dict[str, str], slots: int) -> Deployment:
 
 
 def _warm_up(airflow: Deployment) -> None:
-    """Pay for what happens once in an installation's life: its first task, and making the ledger's tables."""
+    """Or whichever side runs first would pay for each worker slot's first task, and for the ledger's tables."""
     for name in ("warm-up", *_DAGS):
         airflow.wait_for_dag(name, 300)
     assert airflow.wait_for_run("warm-up", airflow.trigger("warm-up")) == "success"
