@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from batchmap.model import Batch as Batch
     from batchmap.model import Item as Item
     from batchmap.pipeline import Pipeline as Pipeline
+    from batchmap.pipeline import Route as Route
     from batchmap.report import Report as Report
-    from batchmap.routes import Route as Route
     from batchmap.runners.cloud_batch import CloudBatch as CloudBatch
     from batchmap.runners.cloud_run import CloudRun as CloudRun
     from batchmap.runners.emr import EMR as EMR
@@ -45,7 +45,7 @@ _MODULES = {
     "PubSub": "sources.pubsub",
     "Report": "report",
     "Results": "sources.results",
-    "Route": "routes",
+    "Route": "pipeline",
     "Unavailable": "errors",
 }
 __all__ = list(_MODULES)

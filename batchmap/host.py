@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from batchmap.errors import ConfigError
@@ -66,17 +67,12 @@ class Host:
     try_number: int | None = None
     # False where some Variables and connections cannot be read, so that a missing one proves nothing.
     sees_all_settings = True
+    conf: Mapping[str, object] = MappingProxyType({})
+    # The most tasks that one can be expanded to.
+    max_batches: int | None = None
 
     def __init__(self, run: Run | None = None) -> None:
         self.run = run
-
-    @property
-    def conf(self) -> Mapping[str, object]:
-        return {}
-
-    @property
-    def max_batches(self) -> int | None:
-        return None
 
     def variable(self, name: str) -> object:
         return None

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
-from typing import NamedTuple
 
 from batchmap.errors import ConfigError
 
@@ -26,19 +25,14 @@ class Limits:
     max_attempts: int = 3
 
 
-class _Range(NamedTuple):
-    least: int
-    most: int
-    optional: bool = False
-
-
+# The least and the most.
 _RANGES = {
-    "files_per_job": _Range(1, 100_000),
-    "max_jobs_limit": _Range(0, 1_000_000),
-    "max_running_jobs": _Range(1, 1_000_000, optional=True),
-    "max_bytes_per_job": _Range(1, 10**18, optional=True),
-    "max_attempts": _Range(1, 1000),
-    "launches_per_minute": _Range(1, 1_000_000),
+    "files_per_job": (1, 100_000),
+    "max_jobs_limit": (0, 1_000_000),
+    "max_running_jobs": (1, 1_000_000),
+    "max_bytes_per_job": (1, 10**18),
+    "max_attempts": (1, 1000),
+    "launches_per_minute": (1, 1_000_000),
 }
 _QUOTES = "\"'\u2018\u2019\u201c\u201d"
 _NO_LIMIT = {"none", "null", "unlimited"}
@@ -52,8 +46,9 @@ _BYTES = {"": 1, "b": 1} | {
 
 def parse_limit(name: str, value: object, origin: str) -> int | None:
     """The limit that a typed value means. `origin` names where it came from, for the error."""
-    least, most, optional = _RANGES[name]
+    least, most = _RANGES[name]
     is_size = name == "max_bytes_per_job"
+    optional = is_size or name == "max_running_jobs"
     text = bare(value)
     if optional and text in _NO_LIMIT:
         return None
@@ -113,33 +108,28 @@ class Variables:
 
     def __init__(self, look_up: Callable[[str], object], remembered: Mapping[str, str]) -> None:
         self._look_up = look_up
-        self._remembered = remembered
+        self.remembered = remembered
         self.seen = dict(remembered)
-
-    @property
-    def has_changed(self) -> bool:
-        return self.seen != self._remembered
 
     def confirmed(self, name: str) -> object:
         """The value for a claim. It asks twice for a Variable that has vanished.
 
         A `MAX_JOBS_LIMIT` that was 0, which holds all work back, stays so until a second claim finds it gone too.
         """
-        value = self._look_up(name)
-        if value is None and (before := self.seen.pop(name, None)) is not None:
+        value, before = self._look_up(name), self.seen.pop(name, None)
+        if value is None and before is not None:
             value = self._look_up(name)
             was_a_hold = name.endswith("MAX_JOBS_LIMIT") and not parse_limit("max_jobs_limit", before, name)
             if value is None and was_a_hold:
                 log.warning("The Variable %s was 0 and is now missing. It holds for this one run more.", name)
                 return before
-        self.seen.pop(name, None)
         if value is not None and bare(value):
             self.seen[name] = bare(value)
         return value
 
     def as_at_the_claim(self, name: str) -> object:
         """The value now or, if the Variable has vanished, the one that the last claim saw."""
-        return self._remembered.get(name) if (value := self._look_up(name)) is None else value
+        return self.seen.get(name) if (value := self._look_up(name)) is None else value
 
 
 def bare(value: object) -> str:

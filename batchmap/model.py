@@ -219,6 +219,11 @@ class Discovery:
     messages: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
 
+    def add(self, part: Discovery) -> None:
+        self.matched += part.matched
+        self.new += part.new
+        self.skipped += part.skipped
+
     @property
     def note(self) -> str | None:
         young = (

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from batchmap.errors import ConfigError
 from batchmap.host import Host, own_run
 from batchmap.limits import parse_limit
-from batchmap.model import NAME, Batch, Discovery, Run, check_name
+from batchmap.model import DEFAULT_ROUTE, NAME, Batch, Discovery, Run, check_name
 from batchmap.policy.tolerance import Tolerance
-from batchmap.routes import Route
 from batchmap.runners.base import Runner
 from batchmap.sources.base import Source
 from batchmap.sources.items import Items
@@ -21,7 +20,41 @@ from batchmap.text.times import Duration, Moment, parse_duration, parse_moment
 
 if TYPE_CHECKING:
     from batchmap.core.steps import Steps
+    from batchmap.policy.definition import Condition
     from batchmap.report import Report
+
+
+class Route:
+    """Takes the items that meet all its conditions. An item goes to the first route that takes it.
+
+    Args:
+        runner: By default the pipeline's own.
+        min_size: Such as "1GB".
+        max_size: Such as "10MB".
+        match: A glob for the end of the key, such as `*.mov` or `raw/**`.
+        operator_arguments: For this route's `run_batch` task, such as `queue=` and `pool=`.
+    """
+
+    def __init__(
+        self,
+        runner: Runner | None = None,
+        *,
+        min_size: int | str | None = None,
+        max_size: int | str | None = None,
+        match: str | None = None,
+        **operator_arguments: Any,
+    ) -> None:
+        from batchmap.policy.definition import Condition
+
+        if min_size is None and max_size is None and not match:
+            raise ConfigError(
+                "A Route needs min_size=, max_size= or match=. The rest goes to the pipeline's runner."
+            )
+        if not isinstance(runner, Runner | None):
+            raise ConfigError("A Route's first argument must be a runner, such as CloudRun(...).")
+        self.runner = runner
+        self.condition = Condition(_size(min_size, "min_size=") or 0, _size(max_size, "max_size="), match)
+        self.operator_arguments = operator_arguments
 
 
 class Pipeline:
@@ -131,13 +164,15 @@ class Pipeline:
         run = own_run(run_id)
         return self.steps(Host(run)).run(run)
 
-    def runner_for(self, route: str, *, must_exist: bool = False) -> Runner:
-        """A batch whose route has since been removed goes to the pipeline's own runner."""
-        if route in self.routes:
-            return self.routes[route].runner or self.runner
-        if route and must_exist:
-            raise ConfigError(f"The pipeline has no route {route!r}. Add it to routes=.")
-        return self.runner
+    @property
+    def runners(self) -> dict[str, Runner]:
+        """By route. The pipeline's own comes first."""
+        by_route = {name: route.runner or self.runner for name, route in self.routes.items()}
+        return {DEFAULT_ROUTE: self.runner, **by_route}
+
+    @property
+    def conditions(self) -> dict[str, Condition]:
+        return {name: route.condition for name, route in self.routes.items()}
 
     def steps(self, host: Host | None = None) -> Steps:
         from batchmap.core.steps import Steps
@@ -166,3 +201,7 @@ def _checked_start(start_from: Moment | None) -> Moment | None:
     if start_from is not None:
         parse_moment(start_from, "start_from=", datetime.now(UTC))
     return start_from
+
+
+def _size(value: int | str | None, setting: str) -> int | None:
+    return None if value is None else parse_limit("max_bytes_per_job", value, setting)

@@ -83,9 +83,9 @@ class Uploads:
 
 
 @contextmanager
-def deployed(path: Path | None = None) -> Iterator[Uploads]:
-    """Yields once the first scheduled run has ended. `path` keeps Airflow's logs."""
-    with TemporaryDirectory() as dags, FakeGcs() as gcs, FakePubSub() as pubsub:
+def deployed(path: Path | None = None, *, time_scale: float = 1) -> Iterator[Uploads]:
+    """Yields once the first scheduled run has ended. `path` keeps Airflow's logs, and `time_scale` is Pub/Sub's."""
+    with TemporaryDirectory() as dags, FakeGcs() as gcs, FakePubSub(time_scale=time_scale) as pubsub:
         # Or on the hour a scheduled run would take an upload, and spoil the counts.
         Path(dags, DAG_FILE.name).write_text(DAG_FILE.read_text().replace("@hourly", "@once"))
         gcs.create_bucket("my-work")

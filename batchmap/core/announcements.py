@@ -44,18 +44,15 @@ class Announcements:
         self._read_names = source.looker(self._host)
         self._found = Discovery()
         self._problem: str | None = None
-        self._stop_at = time.monotonic() + _SECONDS_A_RUN
         # Why the names did not all get through, so that a listing must find the rest.
         self._cut_short: Relist | None = None
         self._subscription = cast(Subscription, source.subscription(self._host))
 
     def run(self) -> Discovery:
-        found = self._found
+        found, stop_at = self._found, time.monotonic() + _SECONDS_A_RUN
         self._discoverer.periods_due()  # A message can be assigned only to a period that is recorded.
-        for _ in self._steps():
-            if time.monotonic() > self._stop_at:
-                self._cut_short = Relist.FLOOD
-                break
+        if any(time.monotonic() > stop_at for _ in self._steps()):
+            self._cut_short = Relist.FLOOD
         listing = self._ledger.write(rechecks.begin_recheck, self._listing)
         why = self._ledger.write(rechecks.decide_relist, listing, self._problem) or self._cut_short
         log.info("%s, %s new. %s", count(found.messages, "message"), found.new, found.dropped_note)
@@ -76,6 +73,7 @@ class Announcements:
         return listed
 
     def _steps(self) -> Iterator[None]:
+        """Does the rechecks, and yields after each lot so that the caller may stop."""
         while keys := self._ledger.read(rechecks.names_due, self._listing, MOST_A_PULL):
             self._recheck(keys)
             yield
@@ -116,13 +114,12 @@ class Announcements:
                 self._subscription.hold(messages, _HOLD_SECONDS)
         wanted = self._recheck(names).union(known)
         own = parse(str(self._listing.definition.source.shape))
-        bucket = f"{own.scheme}{own.bucket}/"
         self._found.messages += len(messages)
         self._found.dropped.update(
             "malformed"
             if not key
             else "outside the pattern"
-            if key.startswith(bucket)
+            if key.startswith(f"{own.scheme}{own.bucket}/")
             else "for another bucket"
             for key in keys
             if key not in wanted
@@ -134,16 +131,15 @@ class Announcements:
 
     def _recheck(self, keys: Collection[str]) -> set[str]:
         """Commit what these names hold now. Returns those that the source wants."""
-        listing, wanted, found = self._ledger.write(rechecks.begin_recheck, self._listing), set(), self._found
+        listing, wanted = self._ledger.write(rechecks.begin_recheck, self._listing), set()
         failures: list[str] = []
         for period, pattern, its in self._by_period(listing, keys):
             page = self._read_names(pattern, its)
             if not page.unlisted:
                 self._ledger.write(recording.record_absence, listing, set(its).difference(page.versions))
-            seen = self._discoverer.compare(replace(listing, period=period), [page._replace(unlisted=())])
-            found.matched += seen.matched
-            found.new += seen.new
-            found.skipped += seen.skipped
+            self._found.add(
+                self._discoverer.compare(replace(listing, period=period), [page._replace(unlisted=())])
+            )
             failures += page.unlisted
             wanted.update(its)
         self._ledger.write(rechecks.finish_recheck, listing, keys, bool(failures))

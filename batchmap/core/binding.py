@@ -1,4 +1,4 @@
-"""A pipeline as it stands today, joined to its host and its ledger."""
+"""A pipeline as it stands today, joined to its host, its ledger and the pipelines before it."""
 
 from __future__ import annotations
 
@@ -6,27 +6,30 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from batchmap.errors import BatchmapError, Unavailable
+from batchmap.errors import BatchmapError, ConfigError, Unavailable
 from batchmap.host import Host
-from batchmap.ledger import Ledger
-from batchmap.ledger.work.following import first_source
+from batchmap.ledger import Ledger, NotFound
+from batchmap.ledger.db.rows import pipeline_names
+from batchmap.ledger.work import following
 from batchmap.ledger.work.staging import LedgerStaging
 from batchmap.model import ANY_VERSION, DEFAULT_ROUTE, Item
-from batchmap.policy.definition import Definition
+from batchmap.policy.definition import Condition, Definition
 from batchmap.policy.tolerance import Tolerance
-from batchmap.routes import Route
 from batchmap.runners.base import Runner
 from batchmap.sources.base import Source
+from batchmap.sources.results import Results, Stage
 from batchmap.storage import parse
 from batchmap.text.masking import masked
 from batchmap.text.times import Moment
+from batchmap.worker.placeholders import uses
 
 log = logging.getLogger(__name__)
 _CHECKS_AT_ONCE = 32
@@ -40,8 +43,6 @@ class Settings(Protocol):
 
     name: str
     source: Source
-    runner: Runner
-    routes: dict[str, Route]
     ledger: str | None
     limits: dict[str, int | str | None]
     start_from: Moment | None
@@ -54,6 +55,12 @@ class Settings(Protocol):
     release: str | None
     woken_runs: int
 
+    @property
+    def runners(self) -> dict[str, Runner]: ...
+
+    @property
+    def conditions(self) -> dict[str, Condition]: ...
+
 
 class BoundPipeline:
     def __init__(self, pipeline: Settings, host: Host, ledger: Ledger | None = None) -> None:
@@ -63,10 +70,8 @@ class BoundPipeline:
             url, setting = host.ledger_url(pipeline.ledger)
             ledger = Ledger(url, setting=setting)
         self.ledger = ledger
-        by_route = {name: route.runner or pipeline.runner for name, route in pipeline.routes.items()}
         self.runners = {
-            name: runner.on(host).beside(LedgerStaging(ledger))
-            for name, runner in {DEFAULT_ROUTE: pipeline.runner, **by_route}.items()
+            route: runner.on(host).beside(LedgerStaging(ledger)) for route, runner in pipeline.runners.items()
         }
         self.runner = self.runners[DEFAULT_ROUTE]
 
@@ -110,10 +115,9 @@ class BoundPipeline:
 
     @cached_property
     def definition(self) -> Definition:
-        routes = {name: route.condition for name, route in self.pipeline.routes.items()}
         source, fair_by = self.pipeline.source.spec(self.host), self.pipeline.fair_by
-        first = self.ledger.read(first_source, source) if source.results_of and fair_by else None
-        return Definition(source, routes, self.pipeline.start_from, fair_by, first)
+        first = self.ledger.read(following.first_source, source) if source.results_of and fair_by else None
+        return Definition(source, self.pipeline.conditions, self.pipeline.start_from, fair_by, first)
 
     @cached_property
     def _finder(self) -> Callable[[Item], bool | None]:
@@ -123,28 +127,74 @@ class BoundPipeline:
     def secrets(self) -> frozenset[str]:
         return frozenset().union(*(each.known_secrets() for each in self.runners.values()))
 
-    @cached_property
-    def is_own_file(self) -> Callable[[str], object]:
-        """A wide pattern must not turn the staging files or the ledger itself into work."""
-        return OwnFiles([runner.staging for runner in self.runners.values()], self.ledger.file)
+
+def check_chain(bound: BoundPipeline, source: Results, beside: Collection[Stage]) -> None:
+    """Refuse a source that could never give the work that was meant. `beside` has the DAG's pipelines."""
+    ledger, stages = bound.ledger, {each.name: each for each in beside}
+    _refuse_a_cycle(ledger, bound.pipeline.name, source, stages)
+    if stage := source.pipeline or stages.get(source.name):
+        if not _shares_ledger(bound, stage):
+            raise ConfigError(
+                f"{source!r} reads this pipeline's own ledger, and {stage.name} has another. "
+                "Give both pipelines the same ledger=."
+            )
+    elif ledger.read(following.source_of, source.name) is None:
+        others = ", ".join(each for each in ledger.read(pipeline_names) if each != bound.pipeline.name)
+        raise ConfigError(
+            f"{source!r} names no pipeline that has run with this ledger{others and f', which has: {others}'}. "
+            "Check the name and ledger=. If it has yet to run, run it first, or pass the Pipeline itself."
+        )
+    words = [word for runner in bound.runners.values() for word in runner.words]
+    reads = next((name for name in ("path", "url") if any(uses(word, name) for word in words)), None)
+    if reads and ledger.read(following.makes_no_outputs, source.name):
+        raise ConfigError(
+            f"With {source!r}, {{{reads}}} is the output of {source.name}, which has published none. "
+            f"Give {source.name} an output and requeue its files, or use {{key}} for the name of its input."
+        )
 
 
-class OwnFiles:
-    """Tells whether a key is one of batchmap's staging files, or the ledger's own file."""
+def _refuse_a_cycle(ledger: Ledger, own: str, source: Results, stages: dict[str, Stage]) -> None:
+    """What the DAG file says of a pipeline counts before what the ledger remembers."""
+    chain, stage = [own], source.pipeline
+    name: str | None = source.name
+    while name and name not in chain:
+        chain.append(name)
+        if stage := stage or stages.get(name):
+            its = stage.source
+            name, stage = (its.name, its.pipeline) if isinstance(its, Results) else (None, None)
+        else:
+            stored = ledger.read(following.source_of, name)
+            name = stored.results_of if stored else None
+    if name == own:
+        raise ConfigError(
+            f"The pipeline {own} would take its own results ({' <- '.join([*chain, own])}). "
+            "Give Results() the pipeline that comes before it."
+        )
 
-    def __init__(self, stagings: Sequence[str], ledger: Path | None) -> None:
-        paths = [re.escape(_real(each)) + _IN_STAGING for each in stagings]
-        endings = [_IN_STAGING]
-        if ledger:
-            real = _real(str(ledger))
-            paths.append(re.escape(real) + _SQLITE_ENDINGS)
-            endings += [re.escape(name) + _SQLITE_ENDINGS for name in (ledger.name, Path(real).name)]
-        self._is_own = re.compile("|".join(paths)).match
-        self._may_be = re.compile("|".join(endings)).search
 
-    def __call__(self, key: str) -> bool:
-        """A local file has many spellings, and finding the real one costs I/O, so its name is tested first."""
-        return bool(self._may_be(key) and self._is_own(_real(key)))
+def _shares_ledger(bound: BoundPipeline, stage: Stage) -> bool:
+    if stage.ledger == bound.pipeline.ledger:
+        return True
+    url, setting = bound.host.ledger_url(stage.ledger)
+    if url == bound.host.ledger_url(bound.pipeline.ledger)[0]:
+        return True
+    with suppress(NotFound), Ledger(url, setting=setting, create=False) as other:  # It may be spelt two ways.
+        return other.id == bound.ledger.id
+    return False
+
+
+def own_file_test(stagings: Iterable[str], ledger: Path | None) -> Callable[[str], bool]:
+    """Tells batchmap's staging files and the ledger's own file, which a wide pattern must not turn into work."""
+    paths = [re.escape(_real(each)) + _IN_STAGING for each in stagings]
+    endings = [_IN_STAGING]
+    if ledger:
+        real = _real(str(ledger))
+        paths.append(re.escape(real) + _SQLITE_ENDINGS)
+        endings += [re.escape(name) + _SQLITE_ENDINGS for name in (ledger.name, Path(real).name)]
+    is_own = re.compile("|".join(paths)).match
+    may_be = re.compile("|".join(endings)).search
+    # A local file has many spellings, and finding the real one costs I/O, so its name is tested first.
+    return lambda key: bool(may_be(key) and is_own(_real(key)))
 
 
 def _real(address: str) -> str:

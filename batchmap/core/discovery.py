@@ -6,8 +6,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from functools import cached_property
+from datetime import timedelta
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from batchmap.chunks import chunks
@@ -15,7 +15,7 @@ from batchmap.errors import BatchmapError, NotThere, Unavailable
 from batchmap.host import Host
 from batchmap.ledger import Ledger
 from batchmap.ledger.db.database import Row
-from batchmap.ledger.work import lanes, listings, periods, recording
+from batchmap.ledger.work import following, lanes, listings, periods, recording
 from batchmap.ledger.work.listings import (
     Listing,
     Roll,
@@ -63,9 +63,8 @@ class Discoverer:
 
     def __post_init__(self) -> None:
         """Finish sorting the backlog, in short turns at the pipeline's lock. A claim would do it in a single one."""
-        listing = self.listing
-        while listing.has_unsorted and self.ledger.write(
-            lanes.sort_more, listing.pipeline, listing.definition
+        while self.listing.has_unsorted and self.ledger.write(
+            lanes.sort_more, self.listing.pipeline, self.listing.definition
         ):
             pass
 
@@ -160,9 +159,7 @@ class Discoverer:
             ended[str(period.pattern)] = str(error)
             return not isinstance(error, Unavailable)
         ended[str(period.pattern)] = found
-        total.matched += found.matched
-        total.new += found.new
-        total.skipped += found.skipped
+        total.add(found)
         _note_unlisted(total, found.unlisted)
         return True
 
@@ -174,18 +171,20 @@ class Discoverer:
         return abs(listing.started_at - file.modified).total_seconds() < min_age
 
 
-@dataclass
 class EarlierPeriods:
     """Works out which periods before the run's own should be recorded."""
 
-    source: Source
-    host: Host
-    own: Period
-    history: PeriodHistory
+    def __init__(self, source: Source, host: Host, own: Period, history: PeriodHistory) -> None:
+        assert own.tick
+        self._own, self._history, self._date = own, history, own.tick.date
+        self._period = partial(source.period, host, None)
+        self._between = host.calendar().ticks_between
+        start, end = own.interval or (self._date, self._date)
+        self._length = end - start or timedelta(hours=1)
 
     def unrecorded(self) -> list[Period]:
         """The periods from before an edit of the pattern, those that no run has had, and those of strays."""
-        history, own, between = self.history, self.own, self.host.calendar().ticks_between
+        history, own, between = self._history, self._own, self._between
         ticks = sorted((each.tick for each in history.inherited if each.tick), key=lambda tick: tick.date)
         # Not by logical dates: a manual run's lies after its interval.
         start = own.interval.start if own.interval else self._date
@@ -201,7 +200,7 @@ class EarlierPeriods:
     def strays(self) -> list[Row]:
         """The unfinished files whose interval does not lead to the folder that they are in."""
         by_interval: dict[Interval, list[Row]] = defaultdict(list)
-        for row in self.history.unfinished:
+        for row in self._history.unfinished:
             by_interval[Interval(row.interval_start, row.interval_end)].append(row)
         strays: list[Row] = []
         for interval, rows in by_interval.items():
@@ -213,26 +212,27 @@ class EarlierPeriods:
 
     def _of_strays(self) -> Iterator[Period]:
         """The earlier periods that hold strays. A later period is left to its own run."""
-        strays, date, between = Strays(self.strays), self._date, self.host.calendar().ticks_between
-        strays.take(self.own)
+        strays, date = Strays(self.strays), self._date
+        strays.take(self._own)
         for reach in _REACHES:
             span = min(reach * self._length, _FURTHEST)
-            for tick in reversed(between(date - span, date + span / 2)) if strays.left else ():
+            for tick in reversed(self._between(date - span, date + span / 2)) if strays.left else ():
                 if strays.left and strays.take(period := self._period(tick)) and tick.date < date:
                     yield period
 
-    @property
-    def _date(self) -> datetime:
-        assert self.own.tick
-        return self.own.tick.date
 
-    @property
-    def _length(self) -> timedelta:
-        start, end = self.own.interval or (self._date, self._date)
-        return end - start or timedelta(hours=1)
-
-    def _period(self, tick: Tick) -> Period:
-        return self.source.period(self.host, None, tick)
+def read_results(ledger: Ledger, listing: Listing) -> Discovery:
+    """The discovery of `Results`, which reads on in the ledger and lists nothing."""
+    name, found, has_more = str(listing.definition.source.results_of), Discovery(), True
+    while has_more:
+        some, has_more = ledger.write(following.read_on, listing)
+        found.add(some)
+    # A first discovery that was cut short has read some already, and they belong to its backlog.
+    size = ledger.read(following.count_results, name) if listing.is_first else found.matched
+    ledger.write(listings.finish_listing, listing, Discovery(matched=size))
+    skipped = f", and {found.skipped:,} skipped by start_from" if found.skipped else ""
+    log.info("Results(%r): %s%s.", name, count(found.new, "new result"), skipped)
+    return found
 
 
 def _with_roll_call(ledger: Ledger, listing: Listing, pages: Iterable[Page]) -> Iterator[Page]:

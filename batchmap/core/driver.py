@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from batchmap.errors import BatchmapError, Unavailable
-from batchmap.model import CancelReason, Handle, Item, TaskRef
+from batchmap.model import CancelReason, Handle, Item, Phase, TaskRef
+from batchmap.policy.cancelling import reason_to_cancel
 from batchmap.runners.base import Runner
 
 log = logging.getLogger(__name__)
@@ -140,27 +141,31 @@ def drive(
     while due:
         moment, index = heapq.heappop(due)
         sleep(max(moment - time.monotonic(), 0))
-        if index not in watchers or watchers[index].is_over():
+        if index in watchers and not watchers[index].is_over():
+            drivers[index].after_poll()
+        else:
             try:
-                result = drivers[index].move()
+                result: Wait | Result | BatchmapError = drivers[index].move()
             except BatchmapError as error:
-                results[index] = error
-                continue
+                result = error
             if not isinstance(result, Wait):
                 results[index] = result
                 continue
             watchers[index] = drivers[index].watcher(result)
-        else:
-            drivers[index].after_poll()
         heapq.heappush(due, (time.monotonic() + watchers[index].delay(), index))
     return [results[index] for index in range(len(drivers))]
 
 
-def cancel_without_ledger(runner: Runner, token: str, handle: str, reason: CancelReason) -> None:
-    """A note in staging keeps the job from passing for one that a person cancelled."""
+def cancel_without_ledger(
+    runner: Runner, token: str, handle: str, deadline: float | None, *, task_failed: bool = False
+) -> bool:
+    """Cancel the job if that is due. A note in staging keeps it from passing for one that a person cancelled."""
+    reason = reason_to_cancel(Phase.LAUNCHED, task_failed=task_failed, overdue=has_passed(deadline))
     if reason is CancelReason.TASK_FAILED:
         runner.staging_for(token).note_task_failed()
-    runner.cancel(Handle(handle))
+    if reason:
+        runner.cancel(Handle(handle))
+    return reason is not None
 
 
 def has_passed(deadline: float | None) -> bool:

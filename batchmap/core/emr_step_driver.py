@@ -10,8 +10,7 @@ from datetime import UTC, datetime
 
 from batchmap.core.driver import Driver, Wait, cancel_without_ledger, has_passed
 from batchmap.errors import BatchmapError, ConfigError
-from batchmap.model import Ending, Handle, Outcome, Phase, TaskRef
-from batchmap.policy.cancelling import reason_to_cancel
+from batchmap.model import Ending, Handle, Outcome, TaskRef
 from batchmap.runners.emr import EMR
 from batchmap.runners.emr_cluster import CreateOnce, Request, unique_name
 from batchmap.runners.invocation import checked_arguments
@@ -67,10 +66,9 @@ class EmrStepDriver(Driver[Ending]):
         return ending
 
     def _cancel_if_due(self, name: str, *, task_failed: bool = False) -> bool:
-        reason = reason_to_cancel(Phase.LAUNCHED, task_failed=task_failed, overdue=has_passed(self._deadline))
-        if reason:
-            cancel_without_ledger(self.runner, self._token_of(name), name, reason)
-        return reason is not None
+        return cancel_without_ledger(
+            self.runner, self._token_of(name), name, self._deadline, task_failed=task_failed
+        )
 
     def _submit(self, token: str) -> str:
         label = self.task.task_id + (f"[{self.task.map_index}]" if self.task.map_index >= 0 else "")

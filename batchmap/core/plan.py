@@ -64,10 +64,8 @@ def plan_run(
         with suppress(NotFound):
             to_tidy = ledger.read(todos.due_count, pipeline.name, source) if source.tidies else 0
         with ledger.undone():
-            found, batches = (
-                steps.discover(run, fetched=fetched, beside=beside),
-                steps.claim(run, named=named),
-            )
+            found = steps.discover(run, fetched=fetched, beside=beside)
+            batches = steps.claim(run, named=named)
             routes = ledger.read(claims.routes_of, pipeline.name, run)
             status = ledger.status(pipeline.name)
             unready = next((each.text() for each in status.health if each.code == "companions"), None)
@@ -85,11 +83,11 @@ class _Fetched:
                 key: page.describe(key)
                 for key in discoverer.ledger.read(listings.unconfirmed, listing, page.versions)
             }
-            versions, known = (
-                {key: page.versions[key] for key in files},
-                count_items(listing, page.versions) - count_items(listing, files),
+            return page._replace(
+                versions={key: page.versions[key] for key in files},
+                describe=files.__getitem__,
+                known=count_items(listing, page.versions) - count_items(listing, files),
             )
-            return page._replace(versions=versions, describe=files.__getitem__, known=known)
 
         own = list(map(news, source.pages(host, listing.hints, listing.period)))
         matched = any(

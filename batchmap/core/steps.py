@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from datetime import timedelta
+from functools import cache
 from typing import Literal, cast
 
 from batchmap.core.announcements import Announcements
 from batchmap.core.batch_driver import BatchDriver
-from batchmap.core.binding import BoundPipeline, Settings
-from batchmap.core.discovery import Discoverer, Listable
+from batchmap.core.binding import BoundPipeline, Settings, check_chain, own_file_test
+from batchmap.core.discovery import Discoverer, Listable, read_results
 from batchmap.core.driver import drive
-from batchmap.core.following import check_chain, read_results
 from batchmap.core.reconciler import Reconciler
 from batchmap.core.tidying import USUAL_SECONDS, Tidier
 from batchmap.errors import BatchmapError, ConfigError
@@ -40,6 +41,7 @@ from batchmap.policy.definition import Capacity
 from batchmap.policy.packing import USABLE_SHARE
 from batchmap.records.rows import Finished
 from batchmap.report import Report
+from batchmap.runners.base import Runner
 from batchmap.sources.files import Files
 from batchmap.sources.results import Results
 from batchmap.text import count, unquoted
@@ -64,9 +66,10 @@ class Steps(BoundPipeline):
     def __init__(self, pipeline: Settings, host: Host, ledger: Ledger | None = None) -> None:
         super().__init__(pipeline, host, ledger)
         self.reconciler = Reconciler(self.ledger, pipeline.name, host, self)
-        # The limits are kept, since reading each Variable costs a request.
-        self._for_claim: tuple[Limits, Variables] | None = None
-        self._for_launch: Limits | None = None
+        # Each is worked out once, since reading a Variable costs a request.
+        self.limits = cache(self._limits)
+        self.claim_limits = cache(self._claim_limits)
+        self._variables = cache(self._read_variables)
 
     def discover(
         self, run: Run | None, *, fetched: Listable | None = None, beside: Collection[Settings] = ()
@@ -91,7 +94,8 @@ class Steps(BoundPipeline):
             redone = ledger.write(claims.reprocess, name, run, period.scope, request)
             log.info("Reprocessing %s.", count(redone, "item"))
         listing = ledger.write(listings.begin_listing, name, self.definition, run, period)
-        return Discoverer(ledger, listing, source, self.host, self.is_own_file)
+        is_own = own_file_test([runner.staging for runner in self.runners.values()], ledger.file)
+        return Discoverer(ledger, listing, source, self.host, is_own)
 
     def claim(self, run: Run, *, named: bool = False, consumers: Consumers | None = None) -> list[Batch]:
         """With `consumers`, the run owes them its results, and takes over those that others left stranded."""
@@ -99,11 +103,13 @@ class Steps(BoundPipeline):
         with self.ledger, self._recording_failure(run, "claim"):
             if consumers:
                 self._owe(run, consumers)
-            period = pipeline.source.period(self.host, run)
             demand = Demand(
                 self.claim_limits(),
-                period,
-                self._capacities(),
+                pipeline.source.period(self.host, run),
+                {
+                    route: _capacity(runner, pipeline.target_duration)
+                    for route, runner in self.runners.items()
+                },
                 named,
                 self.host.max_batches,
                 pipeline.max_wait,
@@ -112,8 +118,8 @@ class Steps(BoundPipeline):
             batches, note = self.ledger.write(
                 claims.claim, pipeline.name, run, self.definition, demand, lease=pipeline.lease
             )
-            if self._for_claim and self._for_claim[1].has_changed:
-                self.ledger.write(claims.remember_variables, pipeline.name, self._for_claim[1].seen)
+            if (variables := self._variables()).seen != variables.remembered:
+                self.ledger.write(claims.remember_variables, pipeline.name, variables.seen)
         if note:
             log.warning("%s", note)
         sizes = [len(batch.items) for batch in batches]
@@ -124,10 +130,10 @@ class Steps(BoundPipeline):
 
     def driver(self, batch_id: str) -> BatchDriver:
         with self.ledger:
-            limits = self._for_launch = self._for_launch or self.limits("max_attempts", "max_running_jobs")
-            route = self.ledger.read(claims.route_of, batch_id) if self.pipeline.routes else DEFAULT_ROUTE
+            limits = self.limits("max_attempts", "max_running_jobs")
+            route = self.ledger.read(claims.route_of, batch_id) if len(self.runners) > 1 else DEFAULT_ROUTE
         policy = RetryPolicy(limits.max_attempts, self.pipeline.retry_delay)
-        runner = self.runners.get(route, self.runner)
+        runner = self.runners.get(route, self.runner)  # Its route may have been removed since.
         return BatchDriver(self, self.reconciler, batch_id, policy, limits.max_running_jobs, runner=runner)
 
     def tidy(self, run: Run, *, seconds: float = USUAL_SECONDS, beside: Iterable[Settings] = ()) -> None:
@@ -220,16 +226,6 @@ class Steps(BoundPipeline):
         for runner in self.runners.values():
             runner.end_run()
 
-    def limits(self, *names: str) -> Limits:
-        """The named limits, for the tasks after the claim."""
-        return self._resolve(names, self._variables().as_at_the_claim)
-
-    def claim_limits(self) -> Limits:
-        if self._for_claim is None:
-            variables, names = self._variables(), tuple(each.name for each in fields(Limits))
-            self._for_claim = self._resolve(names, variables.confirmed), variables
-        return self._for_claim[0]
-
     def gauges(self) -> dict[str, int]:
         with self.ledger, suppress(NotFound):
             return self.ledger.read(gauges, self.pipeline.name)
@@ -240,25 +236,18 @@ class Steps(BoundPipeline):
             routes = self.ledger.read(claims.routes_of, self.pipeline.name, run)
         return [batch_id for batch_id, its_route in routes.items() if its_route == route]
 
+    def _limits(self, *names: str) -> Limits:
+        """The named limits, for the tasks after the claim."""
+        return self._resolve(names, self._variables().as_at_the_claim)
+
+    def _claim_limits(self) -> Limits:
+        return self._resolve(tuple(each.name for each in fields(Limits)), self._variables().confirmed)
+
     def _resolve(self, names: tuple[str, ...], variable: Callable[[str], object]) -> Limits:
         return resolve_limits(self.pipeline.name, names, self.pipeline.limits, self.host.conf, variable)
 
-    def _variables(self) -> Variables:
+    def _read_variables(self) -> Variables:
         return Variables(self.host.variable, self.ledger.read(claims.variables, self.pipeline.name))
-
-    def _capacities(self) -> dict[str, Capacity]:
-        capacities, target = {}, self.pipeline.target_duration
-        for route, runner in self.runners.items():
-            seconds = USABLE_SHARE * min(target, runner.timeout or target).total_seconds()
-            # Files that run side by side have times that do not add up.
-            capacities[route] = Capacity(
-                None if runner.task_per_file else seconds,
-                runner.room_for_keys(),
-                runner.receipts,
-                bool(runner.keys_use),
-                runner.most_keys(),
-            )
-        return capacities
 
     @contextmanager
     def _recording_failure(self, run: Run | None, step: Literal["discovery", "claim"]) -> Iterator[None]:
@@ -276,6 +265,18 @@ class Steps(BoundPipeline):
                 with suppress(BatchmapError):
                     self.ledger.write(claims.fail_step, self.pipeline.name, run, step, cause)
             raise
+
+
+def _capacity(runner: Runner, target: timedelta) -> Capacity:
+    seconds = USABLE_SHARE * min(target, runner.timeout or target).total_seconds()
+    # Files that run side by side have times that do not add up.
+    return Capacity(
+        None if runner.task_per_file else seconds,
+        runner.room_for_keys(),
+        runner.receipts,
+        bool(runner.keys_use),
+        runner.most_keys(),
+    )
 
 
 def _reprocess_request(conf: Mapping[str, object]) -> str | None:

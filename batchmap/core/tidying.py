@@ -62,10 +62,8 @@ class Tidier:
         if (outlook := self._ledger.read(tidying.outlook, name, self._run)) is None:
             return None
         self._owed = 2 * outlook.done
-        host, url = (
-            self._bound.host,
-            self._bound.host.ledger_url(self._bound.pipeline.ledger)[0] if beside else None,
-        )
+        host = self._bound.host
+        url = host.ledger_url(self._bound.pipeline.ledger)[0] if beside else None
         try:
             others = {
                 each.name: each.source.spec(host) for each in beside if host.ledger_url(each.ledger)[0] == url
@@ -95,32 +93,33 @@ class Tidier:
                 return
 
     def _carry_out(self, turn: Round, handout: Handout, is_late: Callable[[], bool]) -> list[ChoreEnding]:
-        steps: list[tuple[Callable[[Mover, Chore], ChoreEnding], Chore]]
-        steps = [(_abandon, chore) for chore in handout.abandoned]
+        chores = [*handout.abandoned, *handout.wanted]
         made = {output for its in handout.outputs.values() for output in its}
         made -= self._ledger.read(tidying.tidied_outputs, made) if made else set()
         outputs = {
             id_: {each: its[each] for each in its if each in made} for id_, its in handout.outputs.items()
         }
-        steps += [(partial(self._tidy, turn, outputs[chore.id]), chore) for chore in handout.wanted]
         try:  # On this thread, which is the one that may ask the host for credentials.
-            movers = [self._mover(service_of(chore.key).scheme) for _, chore in steps]
+            movers = [self._mover(service_of(chore.key).scheme) for chore in chores]
             for scheme in {service_of(output).scheme for output in made}:
                 self._storage(scheme).connect()
         except BatchmapError as error:
-            return [ChoreEnding(chore, "failed", error=error) for _, chore in steps]
+            return [ChoreEnding(chore, "failed", error=error) for chore in chores]
 
-        def attempt(number: int) -> ChoreEnding:
-            step, chore = steps[number]
+        def attempt(number: int, mover: Mover, chore: Chore) -> ChoreEnding:
             if number >= _AT_ONCE and (self._is_down or is_late()):
                 return ChoreEnding(chore, "postponed")
             self._owed -= not chore.resumed
             try:
-                return step(movers[number], chore)
+                if number >= len(handout.abandoned):
+                    return self._tidy(turn, outputs[chore.id], mover, chore)
+                place = mover.abandon(chore)
+                return ChoreEnding(chore, "moved" if place else "abandoned", place)
             except BatchmapError as error:
                 # If a remote service is down, each of the rest would wait for its own timeout.
                 asked = (chore.key, *outputs.get(chore.id, ()))
-                self._is_down |= isinstance(error, Unavailable) and not all(map(is_local, asked))
+                if isinstance(error, Unavailable) and not all(map(is_local, asked)):
+                    self._is_down = True
                 return ChoreEnding(chore, "failed", error=error)
             except Exception as error:  # One file must not stop the rest. The text may quote a secret.
                 log.exception("Cannot tidy %s", printable(chore.key))
@@ -129,7 +128,7 @@ class Tidier:
 
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
-            return list(pool.map(attempt, range(len(steps))))
+            return list(pool.map(attempt, range(len(chores)), movers, chores))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -167,8 +166,3 @@ def _is_there(storage: Storage, output: str) -> bool:
         return storage.current(output) is not None
     with storage.serving("source", output, "list"):
         return any(not each.endswith(f"/{FOLDER_MARK}") for each in storage.below(address_of(output)))
-
-
-def _abandon(mover: Mover, chore: Chore) -> ChoreEnding:
-    place = mover.abandon(chore)
-    return ChoreEnding(chore, "moved" if place else "abandoned", place)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -14,7 +15,7 @@ from typing import Any, Protocol
 from batchmap.clouds import in_background
 from batchmap.clouds.gcp import GoogleAccess
 from batchmap.clouds.pubsub import MOST_A_PULL, Message, Subscription, Unanswered
-from batchmap.core.binding import OwnFiles, Settings
+from batchmap.core.binding import Settings, own_file_test
 from batchmap.errors import BatchmapError
 from batchmap.host import Host
 from batchmap.ledger import Ledger, NotFound
@@ -63,17 +64,15 @@ class Watched:
 
     @classmethod
     def of(cls, pipeline: Settings, dag_id: str, host: Host) -> Watched:
-        source = pipeline.source
-        files = source if isinstance(source, Files) else None
-        runners = [pipeline.runner, *(route.runner for route in pipeline.routes.values() if route.runner)]
+        files = pipeline.source if isinstance(pipeline.source, Files) else None
         return cls(
             dag_id=dag_id,
             name=pipeline.name,
             ledger=pipeline.ledger,
             limits=dict(pipeline.limits),
-            routes=list(pipeline.routes),
-            stagings=[runner.staging for runner in runners],
-            source=source.spec(host).to_json(),
+            routes=list(pipeline.conditions),
+            stagings=[runner.staging for runner in pipeline.runners.values()],
+            source=pipeline.source.spec(host).to_json(),
             endpoint=files.events.endpoint if files and files.events else None,
             gcp_conn_id=files.gcp_conn_id if files else None,
             impersonation_chain=list(files.impersonation_chain if files else ()),
@@ -91,7 +90,7 @@ class Watch:
         self.deaf_since: float | None = None
         self._watched, self._pacing, self._host, self._runs, self._clock = watched, pacing, host, runs, clock
         source = self._source = SourceSpec.from_json(watched.source)
-        self._is_own_file = OwnFiles(watched.stagings, None)
+        self._is_own_file = own_file_test(watched.stagings, None)
         self._limits, self._limits_until = Limits(), 0.0
         self._next_pull = 0.0
         self._has_ledger = False
@@ -174,8 +173,7 @@ class Watch:
         return bool(is_coming or outlook.paused or not self._current_limits().max_jobs_limit)
 
     def _is_full(self, outlook: Outlook) -> bool:
-        limits = self._current_limits()
-        return limits.max_running_jobs is not None and outlook.slots_taken >= limits.max_running_jobs
+        return outlook.slots_taken >= (self._current_limits().max_running_jobs or math.inf)
 
     def _may_start(self) -> bool:
         """A run stays queued while the DAG is paused or has its `max_active_runs`, and one is enough."""
@@ -225,10 +223,12 @@ class Peeker:
 
     def newest_upload(self, seconds: float) -> float | None:
         """When the newest upload in the next reply was published. After `seconds`, the pull is left to go on."""
-        pull = self.pull = self.pull or self._begin_pull()
-        if not wait([pull], seconds).done:
+        if not self.pull:
+            self._subscription.connect()
+            self.pull = in_background(lambda: self._subscription.pull(_A_PULL))
+        if not wait([self.pull], seconds).done:
             return None
-        self.pull = None
+        pull, self.pull = self.pull, None
         messages = pull.result()
         self._seen |= {(each.published, *sorted(each.attributes.items())): each for each in messages}
         if uploads := [each.published for each in messages if self._announces_work(each)]:
@@ -246,10 +246,6 @@ class Peeker:
     def _give_back(self, messages: list[Message]) -> None:
         with suppress(BatchmapError):  # They also come back by themselves.
             self._subscription.hold(messages, 0)
-
-    def _begin_pull(self) -> Future[list[Message]]:
-        self._subscription.connect()
-        return in_background(lambda: self._subscription.pull(_A_PULL))
 
     def _announces_work(self, message: Message) -> bool:
         key = key_in(message.attributes)

@@ -38,7 +38,7 @@ def examine(
         yield from _attempt(host, subject, its)
     own_runners = (name for name, route in pipeline.routes.items() if route.runner)
     for route in (DEFAULT_ROUTE, *own_runners):
-        runner = pipeline.runner_for(route).on(host)
+        runner = pipeline.runners[route].on(host)
         checks = (
             *_attempt(host, "staging", check_staging(runner)),
             *_attempt(host, "job", runner.checks(), runner.grant_command),

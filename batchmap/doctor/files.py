@@ -10,8 +10,7 @@ from contextlib import ExitStack, suppress
 from itertools import filterfalse, islice, takewhile
 from pathlib import Path
 
-from batchmap.core.binding import BoundPipeline, Settings
-from batchmap.core.following import check_chain
+from batchmap.core.binding import BoundPipeline, Settings, check_chain
 from batchmap.core.plan import ledger_to_try
 from batchmap.doctor.settings import result_of
 from batchmap.errors import BatchmapError, Denied, NotThere

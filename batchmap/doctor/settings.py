@@ -15,7 +15,6 @@ from batchmap.host import Host
 from batchmap.ledger import Ledger, NotFound
 from batchmap.ledger.queries import health
 from batchmap.limits import Limits, resolve_limits
-from batchmap.model import DEFAULT_ROUTE
 from batchmap.pipeline import Pipeline
 from batchmap.records.checks import NO_JOBS, Check, Result
 from batchmap.runners.invocation import ITEM_PLACEHOLDER
@@ -119,7 +118,7 @@ def check_limits(pipeline: Pipeline, host: Host, named: bool) -> Iterator[Check]
     has_larger_batches = (
         "files_per_job" in values and limits.files_per_job > 1 and not (pipeline.routes or named)
     )
-    if has_larger_batches and pipeline.runner_for(DEFAULT_ROUTE).needs_batches_of_one:
+    if has_larger_batches and pipeline.runner.needs_batches_of_one:
         problems.append(
             Check(
                 "variables",

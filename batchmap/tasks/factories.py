@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from batchmap.core.steps import Steps
     from batchmap.host import Consumers
     from batchmap.limits import Limits
+    from batchmap.runners.base import Runner
 
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def select(pipeline: Pipeline, route: str = DEFAULT_ROUTE, **operator_arguments:
         _log_jobs_at_once(len(batch_ids), steps.limits("max_jobs_limit", "max_running_jobs"))
         return batch_ids
 
-    check_pipeline(pipeline).runner_for(route, must_exist=True)
+    runner_for(pipeline, route)
     return pipeline_task(
         pipeline, select, StepOperator, {"task_id": f"select_{route or 'rest'}"} | operator_arguments
     )
@@ -228,8 +229,14 @@ def check_pipeline(pipeline: object) -> Pipeline:
     return pipeline
 
 
+def runner_for(pipeline: Pipeline, route: str) -> Runner:
+    if route not in check_pipeline(pipeline).runners:
+        raise ConfigError(f"The pipeline has no route {route!r}. Add it to routes=.")
+    return pipeline.runners[route]
+
+
 def _defers(pipeline: Pipeline, route: str, deferrable: bool | None) -> bool:
-    runner = check_pipeline(pipeline).runner_for(route, must_exist=True)
+    runner = runner_for(pipeline, route)
     if runner.needs_its_operator:
         raise ConfigError(runner.needs_its_operator)
     if deferrable is not None:
@@ -276,8 +283,7 @@ def _log_jobs_at_once(jobs: int, limits: Limits) -> None:
 
 
 def _log_bottleneck(task: Any, jobs: int, limits: Limits) -> None:
-    caps = _caps(task, limits)
-    name, tightest = min(caps.items(), key=lambda cap: cap[1], default=("", jobs))
+    name, tightest = min(_caps(task, limits).items(), key=lambda cap: cap[1], default=("", jobs))
     if tightest < jobs:
         message = "%s: at most %d of its %d jobs run at once. The bottleneck is %s."
         log.info(message, task.task_id, tightest, jobs, name)

@@ -10,7 +10,7 @@ The user builds that task after `hand_out` has returned, and Airflow has no hook
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -25,9 +25,9 @@ from batchmap.protocol import SECRET_VARIABLE
 from batchmap.report import Tally
 from batchmap.runners.in_operator import InOperator
 from batchmap.tasks import compat
-from batchmap.tasks.factories import check_pipeline, current_consumers, current_steps, pipeline_task
+from batchmap.tasks.factories import current_consumers, current_steps, pipeline_task, runner_for
 from batchmap.tasks.host import task_of
-from batchmap.tasks.operators import StepOperator
+from batchmap.tasks.operators import Lazily, StepOperator
 from batchmap.text.masking import hidden_in
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def hand_out(pipeline: Pipeline, route: str = DEFAULT_ROUTE, **operator_argument
         plain = pipeline_task(pipeline, hand_out, StepOperator, defaults | operator_arguments)(found)
         return _HandedArg(plain.operator)  # type: ignore[attr-defined]
 
-    if not isinstance(runner := check_pipeline(pipeline).runner_for(route, must_exist=True), InOperator):
+    if not isinstance(runner := runner_for(pipeline, route), InOperator):
         raise ConfigError(f"tasks.hand_out() needs runner=InOperator(staging=...), not {runner!r}.")
     return call
 
@@ -114,24 +114,10 @@ class _HandedArg(compat.PlainXComArg):
             raise compat.AirflowFailException(
                 f"The task {source.task_id} did not succeed, so there is no batch."
             )
-        pipeline = source.python_callable.pipeline
-        return _Lazily([partial(_take, pipeline, batch_id, context) for batch_id in batch_ids])
+        return Lazily(batch_ids, partial(_take, source.python_callable.pipeline, context))
 
 
-@dataclass
-class _Lazily(Sequence[Any]):
-    """Airflow wants every batch, and then reads only the task's own."""
-
-    makers: list[Callable[[], Any]]
-
-    def __len__(self) -> int:
-        return len(self.makers)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.makers[index]()
-
-
-def _take(pipeline: Pipeline, batch_id: str, context: Any) -> HandedBatch:
+def _take(pipeline: Pipeline, context: Any, batch_id: str) -> HandedBatch:
     from batchmap.core.hand_over import HandedBatch, HandOver
 
     ti = context["ti"]

@@ -31,6 +31,8 @@ _TIMEOUT_MARGIN = 1.0
 class Calling(compat.BaseOperator):
     """What `DecoratedOperator.execute` hands over to."""
 
+    custom_operator_name = "@batchmap"
+    ui_color = "#d6ecf5"
     python_callable: Any
     op_args: Any
     op_kwargs: Any
@@ -42,7 +44,7 @@ class Calling(compat.BaseOperator):
         self, content: Any, context: Any, jinja_env: Any = None, seen_oids: set[int] | None = None
     ) -> Any:
         """With `render_template_as_native_obj`, Airflow would turn `1.10` into 1.1 and `1,2` into a tuple."""
-        from batchmap.tasks.host.rendering import as_text
+        from batchmap.tasks.host.templates import as_text
 
         # `seen_oids` holds what came from another task, which is never rendered.
         if isinstance(content, str) and id(content) not in (seen_oids or ()):
@@ -56,8 +58,6 @@ class Calling(compat.BaseOperator):
 
 
 class StepOperator(compat.DecoratedOperator, Calling):
-    custom_operator_name = "@batchmap"
-    ui_color = "#d6ecf5"
     operator_extra_links: Any = PAGE_LINKS
 
 
@@ -133,7 +133,6 @@ class _Driving(Calling):
 
 
 class DriverOperator(compat.DecoratedOperator, _Driving):
-    custom_operator_name = "@batchmap"
     ui_color = "#b5dcec"
     operator_extra_links: Any = (ExecutionLink(),)
 
@@ -146,15 +145,30 @@ class RunBatchOperator(DriverOperator):
     operator_extra_links = (ExecutionLink(), LogsLink(), *PAGE_LINKS)
 
 
+class Lazily(Sequence[Any]):
+    """A list to expand over. Airflow wants all of it in each mapped task, and then reads only that task's entry."""
+
+    def __init__(self, ids: Sequence[Any], read: Callable[[Any], object]) -> None:
+        self._ids, self._read = ids, read
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index] if isinstance(index, slice) else self._read(self._ids[index])
+
+
 def final_task(name: str, dag: Any) -> Any:
     """An empty task that fails when its upstream does, and that nothing else follows.
 
     Airflow colours a run by its last tasks, so without it a failure notification that succeeds would turn
     the run green. It stands outside every group, where `group >> task` cannot put a task after it.
     """
-    task_id = f"{name.replace('.', '_')}_verdict"
     return compat.EmptyOperator(
-        task_id=task_id, dag=dag, task_group=dag.task_group, trigger_rule="all_success"
+        task_id=f"{name.replace('.', '_')}_verdict",
+        dag=dag,
+        task_group=dag.task_group,
+        trigger_rule="all_success",
     )
 
 

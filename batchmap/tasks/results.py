@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from batchmap.pipeline import Pipeline
 from batchmap.records.rows import Finished
 from batchmap.tasks import compat
 from batchmap.tasks.factories import check_pipeline, current_consumers, current_steps, pipeline_task
-from batchmap.tasks.operators import StepOperator
+from batchmap.tasks.operators import Lazily, StepOperator
 
 if TYPE_CHECKING:
     from batchmap.core.steps import Steps
@@ -90,29 +89,20 @@ class _FinishedArg(compat.PlainXComArg):
         return _AsExpanded(steps, run, items)
 
 
-@dataclass
-class _AsExpanded(Sequence[Finished]):
-    """The list as it was expanded. A result that has left it keeps its position, so that no other task's shifts.
+class _AsExpanded(Lazily):
+    """The list as it was expanded. A result that has left it keeps its position, so that no other task's shifts."""
 
-    Airflow wants all of it, and then reads only the task's own entry.
-    """
+    def __init__(self, steps: Steps, run: Run, items: list[int | tuple[str, str]]) -> None:
+        super().__init__(items, self._entry)
+        self._steps, self._run = steps, run
 
-    steps: Steps = field(repr=False)
-    run: Run
-    items: list[int | tuple[str, str]] = field(repr=False)
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return list(self)[index]
-        if (entry := self.steps.result(self.run, self.items[index])) is None:
+    def _entry(self, item: int | tuple[str, str]) -> Finished:
+        if (entry := self._steps.result(self._run, item)) is None:
             raise compat.AirflowSkipException("Another run hands on this file's latest result.")
         return entry
 
     def __iter__(self) -> Iterator[Finished]:
-        done, own = self.steps.results(self.run), set(self.items)
+        done, own = self._steps.results(self._run), set(self._ids)
         return (each for id_, each in done.items() if id_ in own or (each.scope, each.key) in own)
 
 

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
-from batchmap.core.driver import Wait, Watcher, cancel_without_ledger, has_passed
+from batchmap.core.driver import Wait, Watcher, cancel_without_ledger
 from batchmap.errors import BatchmapError
-from batchmap.model import Phase, TaskRef
-from batchmap.policy.cancelling import reason_to_cancel
+from batchmap.model import TaskRef
 from batchmap.runners.base import Runner
 from batchmap.tasks.host import AirflowHost
 
@@ -60,15 +59,13 @@ class BatchTrigger(BaseTrigger):
     def _cancel_if_due(self) -> None:
         failed = not self._fired and AirflowHost().task_has_failed(self._owner)
         # Airflow 2 does not resume a task that is past its execution_timeout, so the task cannot cancel.
-        reason = reason_to_cancel(Phase.LAUNCHED, task_failed=failed, overdue=has_passed(self._wait.until))
-        if not (reason and (runner := self._runner())):
-            return
         try:
-            cancel_without_ledger(runner, self._progress["token"], str(self._wait.handle), reason)
+            if (runner := self._runner()) and cancel_without_ledger(
+                runner, self._progress["token"], str(self._wait.handle), self._wait.until, task_failed=failed
+            ):
+                self.log.info("Cancelled the execution %s.", self._wait.handle)
         except BatchmapError as error:  # Airflow would drop it without a word.
             self.log.warning("%s The next reconciliation cancels the job.", error)
-        else:
-            self.log.info("Cancelled the execution %s.", self._wait.handle)
 
     def _runner(self) -> Runner | None:
         return Runner.restore(self._wait.runner, AirflowHost()) if self._wait.runner else None

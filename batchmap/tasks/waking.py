@@ -50,7 +50,11 @@ def waker(pipeline: Pipeline, dag: compat.DAG | None = None, **operator_argument
         dag: The DAG that has the pipeline's tasks. By default that of the `with` block around the call.
         operator_arguments: For the waker's one task, such as `queue`.
     """
-    woken = _checked_dag(dag or compat.current_dag())
+    woken: Any = dag or compat.current_dag()
+    if not isinstance(woken, compat.DAG):
+        raise ConfigError(
+            "tasks.waker() needs the DAG to wake. Call it inside that DAG's `with` block, or pass dag=."
+        )
     _check_can_be_woken(check_pipeline(pipeline))
     pipeline.woken_runs = woken.max_active_runs
 
@@ -96,8 +100,7 @@ class _Deferring(Calling):
 
 
 class WakerOperator(compat.DecoratedOperator, _Deferring):
-    custom_operator_name = "@batchmap"
-    ui_color = "#d6ecf5"
+    """Its name is stored with the waker's DAG."""
 
 
 def _wake_and_wait(pipeline: Pipeline, dag: Any, event: dict[str, Any]) -> object:
@@ -122,17 +125,8 @@ def _wake_and_wait(pipeline: Pipeline, dag: Any, event: dict[str, Any]) -> objec
     host = AirflowHost(ChainMap({"dag": dag, "params": dag.params.dump()}, context))
     if pipeline.source.spec(host).is_dated:
         raise ConfigError(_DATED.format(name=pipeline.name))
-    watched = Watched.of(pipeline, dag.dag_id, host)
     until = event["until"] if event.get("until", 0) > time.time() else time.time() + _RUN_SECONDS
-    return WakeTrigger(asdict(watched), asdict(pacing), until)
-
-
-def _checked_dag(dag: object) -> Any:
-    if not isinstance(dag, compat.DAG):
-        raise ConfigError(
-            "tasks.waker() needs the DAG to wake. Call it inside that DAG's `with` block, or pass dag=."
-        )
-    return dag
+    return WakeTrigger(asdict(Watched.of(pipeline, dag.dag_id, host)), asdict(pacing), until)
 
 
 def _check_can_be_woken(pipeline: Pipeline) -> None:

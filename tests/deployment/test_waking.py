@@ -14,8 +14,7 @@ BURST, FILES_PER_JOB, JOBS = 1000, 100, 4
 
 @pytest.fixture(scope="module")
 def uploads(tmp_path_factory):
-    with deployed(tmp_path_factory.mktemp("home")) as made:
-        made.pubsub.time_scale = 0.1
+    with deployed(tmp_path_factory.mktemp("home"), time_scale=0.1) as made:
         made.airflow.set_variable("FILES_PER_JOB", FILES_PER_JOB)
         made.airflow.set_variable("MAX_JOBS_LIMIT", JOBS)
         yield made

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from batchmap import CloudRun, ConfigError, Files, InOperator, InTask, Items, Ledger, Local, Pipeline, Results
-from batchmap.core.following import read_results
+from batchmap.core.discovery import read_results
 from batchmap.core.hand_over import HandOver
 from batchmap.core.plan import plan_run
 from batchmap.core.watch import Watch, Watched

@@ -38,14 +38,8 @@ class AirflowHost(Host):
         super().__init__(run_of(context) if context else None)
         self._context = context
         self.try_number = getattr((context or {}).get("ti"), "try_number", None)
-
-    @property
-    def conf(self) -> Mapping[str, object]:
-        return (self._context and self._context["dag_run"].conf) or {}
-
-    @property
-    def max_batches(self) -> int:
-        return int(compat.conf.getint("core", "max_map_length", fallback=1024))
+        self.conf = getattr((context or {}).get("dag_run"), "conf", None) or {}
+        self.max_batches = compat.conf.getint("core", "max_map_length", fallback=1024)
 
     def variable(self, name: str) -> object:
         return compat.variable(name)
@@ -55,14 +49,20 @@ class AirflowHost(Host):
 
     @cached_property
     def _calendar(self) -> Calendar:
-        from batchmap.tasks.host.calendar import AirflowCalendar
+        from batchmap.tasks.host.templates import AirflowCalendar
 
         return AirflowCalendar(self._context or {})
 
     def render_setting(self, text: str) -> str:
-        from batchmap.tasks.host.rendering import render_setting
+        from batchmap.tasks.host.templates import as_text
 
-        return render_setting(text, self._context) if self._context else text
+        try:
+            return as_text(text, self._context) if self._context else text
+        except Exception as error:  # A macro may raise anything, and a missing Variable differs by version.
+            # The text is not echoed: it may hold a secret.
+            raise ConfigError(
+                f"Cannot render a template: {type(error).__name__}: {error}. Correct it."
+            ) from None
 
     def call(self, function: Callable[[Any], object], work: object) -> object:
         try:
@@ -110,10 +110,9 @@ class AirflowHost(Host):
             raise missing_extra("airflow", "A Google connection")
         from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
 
-        hook = GoogleBaseHook(
+        return GoogleBaseHook(
             conn_id or GOOGLE_CONNECTION, impersonation_chain=list(impersonation_chain) or None
-        )
-        return hook.get_credentials_and_project_id()
+        ).get_credentials_and_project_id()
 
     def aws_session(self, conn_id: str | None, region: str | None) -> Session:
         if not _has_connection(conn_id, AWS_CONNECTION, "aws_conn_id=", "aws"):
@@ -201,9 +200,9 @@ def _has_connection(conn_id: str | None, default: str, setting: str, kind: str) 
     """Without the default connection, the cloud's own credential chain applies. A named one must exist."""
     found = compat.connection(conn_id or default) is not None
     if conn_id and not found:
-        fix = commands.airflow("connections add", "CONNECTION_ID", f"--conn-type={kind}")
         raise NoSetting(
-            f"The connection {conn_id!r} does not exist. Create it, or correct {setting}.", fix=fix
+            f"The connection {conn_id!r} does not exist. Create it, or correct {setting}.",
+            fix=commands.airflow("connections add", "CONNECTION_ID", f"--conn-type={kind}"),
         )
     return found
 
