@@ -15,8 +15,8 @@ from batchmap.errors import BatchmapError
 from batchmap.ledger.work import listings, rechecks, recording
 from batchmap.ledger.work.listings import Listing
 from batchmap.ledger.work.periods import periods_that_may_hold
+from batchmap.ledger.work.rechecks import Relist
 from batchmap.model import Discovery, Period
-from batchmap.policy.events import Relist
 from batchmap.policy.waking import Cause
 from batchmap.sources.files import Files
 from batchmap.sources.patterns import Pattern

@@ -14,9 +14,8 @@ from batchmap.core.discovery import Discoverer
 from batchmap.core.steps import Steps
 from batchmap.errors import BatchmapError, NoLedger, Unavailable
 from batchmap.host import Host
-from batchmap.ledger import NotFound
+from batchmap.ledger import NotFound, RolledBack
 from batchmap.ledger.queries import todos
-from batchmap.ledger.rolled_back import RolledBack
 from batchmap.ledger.work import claims, listings
 from batchmap.ledger.work.listings import count_items
 from batchmap.model import Batch, Discovery, Page, Period, Run

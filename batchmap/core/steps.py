@@ -34,7 +34,6 @@ from batchmap.ledger.work.results import (
     record_hand_off,
     uncollected_before_debts,
 )
-from batchmap.ledger.work.schedule import expect_next_run
 from batchmap.limits import Limits, Variables, resolve_limits
 from batchmap.model import DEFAULT_ROUTE, Batch, Discovery, RetryPolicy, Run
 from batchmap.policy.definition import Capacity
@@ -152,7 +151,7 @@ class Steps(BoundPipeline):
 
     def expect_next_run(self) -> None:
         with self.ledger:
-            self.ledger.write(expect_next_run, self.pipeline.name, self.host.next_run_at())
+            self.ledger.write(claims.expect_next_run, self.pipeline.name, self.host.next_run_at())
 
     def collect(self, run: Run, consumers: Consumers | None = None, *, most: int | None = None) -> Report:
         """The report, after which the run's results no longer grow. The consumers can be given `most` of them."""

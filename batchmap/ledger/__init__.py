@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
+
+from sqlalchemy.engine import Connection
 
 from batchmap.chunks import chunks
 from batchmap.ledger.changes import importing, pausing, pruning, requeueing
 from batchmap.ledger.changes.requeueing import Request
-from batchmap.ledger.db.database import Database, NotFound
+from batchmap.ledger.db.database import Database, NotFound, Result
 from batchmap.ledger.queries import failures, reports, selecting, status, stories
 from batchmap.model import Priority, Run, check_name
 from batchmap.records.changes import Change, Import
@@ -174,3 +177,27 @@ class Ledger(Database):
         for some in () if dry_run else chunks(runs, pruning.RUNS_A_WRITE):
             self.write(pruning.prune_runs, name, before, some)
         return found
+
+
+class RolledBack(Ledger):
+    """For trying steps out on the real ledger without keeping anything."""
+
+    _undone: Connection | None = None
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Everything inside is one transaction that is rolled back. It holds the lock, so keep it short."""
+        _ = self.id
+        with self._writer.connect() as conn:
+            transaction, self._undone = conn.begin(), conn
+            try:
+                yield
+            finally:
+                self._undone = None
+                transaction.rollback()
+
+    def _transact(self, work: Callable[[Connection], Result], writes: bool) -> Result:
+        if self._undone is not None:
+            return work(self._undone)
+        assert not writes, "A plan writes only inside undone()"
+        return super()._transact(work, writes)

@@ -49,11 +49,11 @@ from batchmap.ledger.work.claims import LIVE
 from batchmap.ledger.work.companions import awaiting
 from batchmap.ledger.work.lanes import IS_NEW
 from batchmap.ledger.work.launches import live_in
+from batchmap.ledger.work.rechecks import Trouble
 from batchmap.ledger.work.results import results_by_run
 from batchmap.limits import Limits
 from batchmap.model import DEFAULT_ROUTE, Doubt, Priority, Reason, State, short_name
 from batchmap.policy.attempts import REWRITTEN
-from batchmap.policy.events import Trouble
 from batchmap.policy.needs import NO_TROUBLE, Hold, Need
 from batchmap.records.checks import NO_JOBS, Check, Result
 from batchmap.records.status import FEWEST_RUNS

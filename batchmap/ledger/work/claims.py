@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -137,6 +137,11 @@ def variables(conn: Connection, name: str) -> dict[str, str]:
 
 def remember_variables(conn: Connection, name: str, variables: Mapping[str, str]) -> None:
     update_pipeline(conn, lock_pipeline(conn, name), variables=dict(variables))
+
+
+def expect_next_run(conn: Connection, name: str, at: datetime | None) -> None:
+    """By this the health check can tell that the pipeline's schedule has stopped."""
+    conn.execute(pipelines.update().where(pipelines.c.name == name).values(next_run_at=at))
 
 
 def routes_of(conn: Connection, name: str, run: Run) -> dict[str, str]:

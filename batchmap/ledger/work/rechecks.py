@@ -7,8 +7,10 @@ old versions out holds for it too. The table `looks` has the names to recheck wi
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
+from enum import StrEnum
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.engine import Connection
@@ -21,13 +23,38 @@ from batchmap.ledger.work.companions import known_companions, set_apart
 from batchmap.ledger.work.listings import Listing, adopt_source
 from batchmap.ledger.work.periods import has_periods
 from batchmap.model import State
-from batchmap.policy.events import Relist, Trouble
 from batchmap.text import storable
 
 # Notifications usually take seconds, so a younger file may still have its message on the way.
 _TIME_TO_ARRIVE = timedelta(minutes=5)
 # With relist="1h", an hourly run that starts a few seconds early must still list.
 _NEARLY = 0.95
+
+
+class Relist(StrEnum):
+    """Why a run lists all the same."""
+
+    OWED = "this source has no complete listing yet"
+    TIME = "relist= has passed"
+    PERIOD = "a period has not been listed yet"
+    TROUBLE = "the messages cannot be relied on"
+    SILENCE = "Pub/Sub has not said whether messages wait"
+    FLOOD = "there are more names than one run can look at"
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """What is wrong with the messages."""
+
+    # Why the last run could not use its messages.
+    problem: str | None = None
+    # Another pipeline that pulls from the subscription.
+    shared_with: str | None = None
+    # How many files the last listing by relist= found that no message had announced.
+    missed: int = 0
+
+    def to_json(self) -> dict[str, Any] | None:
+        return {name: value for name, value in asdict(self).items() if value} or None
 
 
 def begin_recheck(conn: Connection, listing: Listing) -> Listing:
