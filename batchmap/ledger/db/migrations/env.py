@@ -1,4 +1,4 @@
-"""Alembic's entry point. `batchmap.ledger.versions` hands it a connection that holds the upgrade lock."""
+"""Alembic's entry point. `batchmap.ledger.db.versions` hands it a connection that holds the upgrade lock."""
 
 from alembic import context
 

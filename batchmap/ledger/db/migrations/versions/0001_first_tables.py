@@ -11,6 +11,24 @@ down_revision = None
 ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 KEY = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 TIME = sa.DateTime(timezone=True)
+# The table, the rest of the name, the columns, and which rows a partial index holds.
+INDEXES = [
+    ("events", "by_item", ["item_id"], None),
+    ("events", "by_time", ["pipeline_id", "kind", "at"], None),
+    ("items", "by_key", ["pipeline_id", "scope", "key"], None),
+    ("items", "queue", ["pipeline_id", "state", "queued_at", "modified_at", "id", "size"], None),
+    ("items", "retries", ["pipeline_id", "retry_at", "id"], "retry_at IS NOT NULL"),
+    ("items", "scoped", ["pipeline_id", "key"], "scope > ''"),
+    ("runs", "by_name", ["pipeline_id", "name", "dag_id"], None),
+    ("batches", "by_pipeline", ["pipeline_id", "id"], None),
+    ("batches", "by_run", ["run_id"], None),
+    ("batches", "unlaunched", ["pipeline_id"], "state = 'claimed'"),
+    ("executions", "by_batch", ["batch_id", "number"], None),
+    ("executions", "by_time", ["sent_at"], None),
+    ("executions", "one_live", ["batch_id"], "ended_at IS NULL"),
+    ("executions", "open", ["pipeline_id"], "cleared_at IS NULL"),
+]
+UNIQUE = ("by_key", "by_name", "by_batch", "one_live")
 
 
 def upgrade() -> None:
@@ -29,8 +47,6 @@ def upgrade() -> None:
         sa.Column("actor", sa.Text()),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("batchmap_events_by_item", "batchmap_events", ["item_id"])
-    op.create_index("batchmap_events_by_time", "batchmap_events", ["pipeline_id", "kind", "at"])
     op.create_table(
         "batchmap_identity", sa.Column("id", sa.Text(), nullable=False), sa.PrimaryKeyConstraint("id")
     )
@@ -61,26 +77,6 @@ def upgrade() -> None:
             "state IN ('pending', 'running', 'done', 'failed', 'skipped', 'gone')", name="batchmap_item_state"
         ),
         sa.PrimaryKeyConstraint("id"),
-    )
-    op.create_index("batchmap_items_by_key", "batchmap_items", ["pipeline_id", "scope", "key"], unique=True)
-    op.create_index(
-        "batchmap_items_queue",
-        "batchmap_items",
-        ["pipeline_id", "state", "queued_at", "modified_at", "id", "size"],
-    )
-    op.create_index(
-        "batchmap_items_retries",
-        "batchmap_items",
-        ["pipeline_id", "retry_at", "id"],
-        postgresql_where=sa.text("retry_at IS NOT NULL"),
-        sqlite_where=sa.text("retry_at IS NOT NULL"),
-    )
-    op.create_index(
-        "batchmap_items_scoped",
-        "batchmap_items",
-        ["pipeline_id", "key"],
-        postgresql_where=sa.text("scope > ''"),
-        sqlite_where=sa.text("scope > ''"),
     )
     op.create_table(
         "batchmap_pipelines",
@@ -136,7 +132,6 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["pipeline_id"], ["batchmap_pipelines.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("batchmap_runs_by_name", "batchmap_runs", ["pipeline_id", "name", "dag_id"], unique=True)
     op.create_table(
         "batchmap_batches",
         sa.Column("id", ID, nullable=False),
@@ -159,15 +154,6 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["run_id"], ["batchmap_runs.id"]),
         sa.PrimaryKeyConstraint("id"),
         sqlite_autoincrement=True,
-    )
-    op.create_index("batchmap_batches_by_pipeline", "batchmap_batches", ["pipeline_id", "id"])
-    op.create_index("batchmap_batches_by_run", "batchmap_batches", ["run_id"])
-    op.create_index(
-        "batchmap_batches_unlaunched",
-        "batchmap_batches",
-        ["pipeline_id"],
-        postgresql_where=sa.text("state = 'claimed'"),
-        sqlite_where=sa.text("state = 'claimed'"),
     )
     op.create_table(
         "batchmap_executions",
@@ -198,25 +184,16 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["pipeline_id"], ["batchmap_pipelines.id"]),
         sa.PrimaryKeyConstraint("token"),
     )
-    op.create_index(
-        "batchmap_executions_by_batch", "batchmap_executions", ["batch_id", "number"], unique=True
-    )
-    op.create_index("batchmap_executions_by_time", "batchmap_executions", ["sent_at"])
-    op.create_index(
-        "batchmap_executions_one_live",
-        "batchmap_executions",
-        ["batch_id"],
-        unique=True,
-        postgresql_where=sa.text("ended_at IS NULL"),
-        sqlite_where=sa.text("ended_at IS NULL"),
-    )
-    op.create_index(
-        "batchmap_executions_open",
-        "batchmap_executions",
-        ["pipeline_id"],
-        postgresql_where=sa.text("cleared_at IS NULL"),
-        sqlite_where=sa.text("cleared_at IS NULL"),
-    )
+    for table, name, columns, where in INDEXES:
+        rows = None if where is None else sa.text(where)
+        op.create_index(
+            f"batchmap_{table}_{name}",
+            f"batchmap_{table}",
+            columns,
+            unique=name in UNIQUE,
+            postgresql_where=rows,
+            sqlite_where=rows,
+        )
     op.bulk_insert(sa.table("batchmap_identity", sa.column("id")), [{"id": secrets.token_hex(4)}])
     op.execute(
         """

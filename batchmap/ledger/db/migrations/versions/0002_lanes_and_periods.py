@@ -11,6 +11,7 @@ revision = "0002"
 down_revision = "0001"
 
 ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+KEY = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 TIME = sa.DateTime(timezone=True)
 JSON = sa.JSON(none_as_null=True)
 RUNNER_KINDS = {
@@ -28,6 +29,76 @@ MOVED_TO_SOURCES = [
     "cutoff_closed_at",
     "first_launch_at",
 ]
+COLUMNS: dict[str, dict[str, Any]] = {
+    "pipelines": {
+        "layout": sa.Text(),
+        "unlisted": JSON,
+        "served": JSON,
+        "variables": JSON,
+        "max_wait_seconds": sa.Float(),
+        "tidy_scan": sa.Text(),
+        "pulled_at": TIME,
+        "relisted_at": TIME,
+        "events_trouble": JSON,
+    },
+    "runs": {"source_id": sa.Integer(), "collected_at": TIME},
+    "batches": {"source_id": sa.Integer(), "blamed": JSON, "dropped": sa.Integer()},
+    "executions": {
+        "job": sa.Text(),
+        "problem": sa.Text(),
+        "problem_at": TIME,
+        "credited_to": sa.BigInteger(),
+    },
+    "items": {
+        "lane_id": sa.Integer(),
+        "reason": sa.Text(),
+        "priority": sa.Integer(),
+        "share": sa.BigInteger(),
+        "failure_group": sa.Text(),
+        "found_at": TIME,
+        "imported": sa.Boolean(),
+        "result": sa.Text(),
+        "output": sa.Text(),
+        "tidied_at": TIME,
+        "moved_to": sa.Text(),
+        "awaits": KEY,
+    },
+    "events": {"result": sa.Text(), "output": sa.Text()},
+}
+# These start at 0, and are never null.
+COUNTERS = ("dropped", "lane_id", "priority", "share")
+DROPPED = {
+    "pipelines": [*MOVED_TO_SOURCES, "streak", "broken_since", "outages"],
+    "runs": ["period", "revisited_at"],
+    "batches": ["is_retry"],
+}
+# The table, the rest of the name, the columns, and which rows a partial index holds.
+INDEXES = [
+    ("sources", "by_key", ["pipeline_id", "key"], None),
+    ("periods", "by_pattern", ["source_id", "pattern"], None),
+    ("periods", "by_date", ["pipeline_id", "date"], None),
+    ("lanes", "by_layout", ["pipeline_id", "layout", "scope", "interval_start"], None),
+    (
+        "items",
+        "lanes",
+        ["pipeline_id", "priority", "lane_id", "retry_at", "share", "queued_at", "modified_at", "id"],
+        "state = 'pending'",
+    ),
+    ("items", "reasons", ["pipeline_id", "reason", "state"], "reason IS NOT NULL"),
+    (
+        "items",
+        "failures",
+        ["pipeline_id", "failure_group", "state", "updated_at"],
+        "failure_group IS NOT NULL",
+    ),
+    ("items", "outputs", ["pipeline_id", "output"], "output IS NOT NULL"),
+    ("items", "awaited", ["pipeline_id", "awaits"], "awaits IS NOT NULL"),
+    ("items", "awaiting", ["pipeline_id", "key"], "awaits IS NOT NULL"),
+    ("executions", "credited", ["credited_to"], "credited_to IS NOT NULL"),
+    ("todos", "by_item", ["item_id"], None),
+    ("todos", "queue", ["pipeline_id", "tried_at", "done_at"], None),
+    ("companions", "by_key", ["pipeline_id", "key"], None),
+]
 
 
 def upgrade() -> None:
@@ -37,7 +108,9 @@ def upgrade() -> None:
     tables.reflect(op.get_bind(), only=lambda name, _: name.startswith("batchmap_"))
     named = {name.removeprefix("batchmap_"): table for name, table in tables.tables.items()}
     _shorten_runner_kinds()
-    _code_reasons()
+    op.execute(
+        "UPDATE batchmap_items SET reason = 'cutoff' WHERE state = 'skipped' AND error = 'Older than start_from.'"
+    )
     for pipeline in op.get_bind().execute(sa.select(named["pipelines"])).all():
         _move_routes(named, pipeline)
         if pipeline.source is not None:
@@ -46,19 +119,45 @@ def upgrade() -> None:
         "UPDATE batchmap_items SET failures = attempts + (CASE WHEN failures > 0 THEN 1 ELSE 0 END), rewrites = NULL "
         "WHERE attempts > 0 OR failures > 0 OR rewrites IS NOT NULL"
     )
-    for column in (*MOVED_TO_SOURCES, "streak", "broken_since", "outages"):
-        op.drop_column("batchmap_pipelines", column)
-    op.drop_column("batchmap_runs", "period")
-    op.drop_column("batchmap_runs", "revisited_at")
-    op.drop_column("batchmap_batches", "is_retry")
-    order = ["pipeline_id", "priority", "lane_id", "retry_at", "share", "queued_at", "modified_at", "id"]
-    _partial_index("batchmap_items_lanes", order, "state = 'pending'")
-    _partial_index("batchmap_items_reasons", ["pipeline_id", "reason", "state"], "reason IS NOT NULL")
-    _add_failure_groups()
-    _add_results()
-    _add_todos()
-    _add_companions()
-    _add_looks()
+    # Files that a job was given in vain, and that a person then imported as done.
+    op.execute(
+        """
+        UPDATE batchmap_items SET reason = 'unprocessed'
+        WHERE state = 'done' AND claimed_version IS NOT NULL AND id IN (
+            SELECT item_id FROM batchmap_events e WHERE kind = 'imported' AND NOT EXISTS (
+                SELECT 1 FROM batchmap_events d WHERE d.item_id = e.item_id AND d.kind = 'done' AND d.id > e.id
+            )
+        )
+        """
+    )
+    for table, names in DROPPED.items():
+        for name in names:
+            op.drop_column(f"batchmap_{table}", name)
+    for table, name, columns, where in INDEXES:
+        rows = None if where is None else sa.text(where)
+        op.create_index(
+            f"batchmap_{table}_{name}",
+            f"batchmap_{table}",
+            columns,
+            unique=name in ("by_key", "by_pattern"),
+            postgresql_where=rows,
+            sqlite_where=rows,
+        )
+    # PostgreSQL replaces a view in place, which keeps its grants and the views that users have built on it.
+    if op.get_bind().dialect.name == "sqlite":
+        op.execute("DROP VIEW batchmap_files")
+    op.execute(
+        f"""
+        CREATE {"" if op.get_bind().dialect.name == "sqlite" else "OR REPLACE"} VIEW batchmap_files AS
+        SELECT p.name AS pipeline, i.key, i.scope, i.state, i.version, i.size, i.attempts, i.error,
+               i.modified_at, i.queued_at, i.updated_at, i.retry_at, r.dag_id, r.name AS run_id, i.result, i.output,
+               i.failure_group
+        FROM batchmap_items i
+        JOIN batchmap_pipelines p ON p.id = i.pipeline_id
+        LEFT JOIN batchmap_batches b ON b.id = i.batch_id
+        LEFT JOIN batchmap_runs r ON r.id = b.run_id
+        """
+    )
 
 
 def _create_tables() -> None:
@@ -82,7 +181,6 @@ def _create_tables() -> None:
         sa.Column("cutoff_closed_at", TIME),
         sa.Column("first_launch_at", TIME),
     )
-    op.create_index("batchmap_sources_by_key", "batchmap_sources", ["pipeline_id", "key"], unique=True)
     op.create_table(
         "batchmap_periods",
         sa.Column("id", ID, primary_key=True),
@@ -99,8 +197,6 @@ def _create_tables() -> None:
         sa.Column("next_look_at", TIME),
         sa.Column("error", sa.Text()),
     )
-    op.create_index("batchmap_periods_by_pattern", "batchmap_periods", ["source_id", "pattern"], unique=True)
-    op.create_index("batchmap_periods_by_date", "batchmap_periods", ["pipeline_id", "date"])
     op.create_table(
         "batchmap_routes",
         pipeline_id(primary_key=True),
@@ -128,110 +224,6 @@ def _create_tables() -> None:
         sa.Column("interval_start", TIME),
         sa.Column("turns", JSON),
     )
-    op.create_index(
-        "batchmap_lanes_by_layout", "batchmap_lanes", ["pipeline_id", "layout", "scope", "interval_start"]
-    )
-
-
-def _add_columns() -> None:
-    def counter(name: str) -> sa.Column[int]:
-        return sa.Column(name, sa.Integer(), nullable=False, server_default="0")
-
-    added: dict[str, list[sa.Column[Any]]] = {
-        "pipelines": [
-            sa.Column("layout", sa.Text()),
-            *(sa.Column(n, JSON) for n in ("unlisted", "served", "variables")),
-        ],
-        "runs": [sa.Column("source_id", sa.Integer())],
-        "batches": [sa.Column("source_id", sa.Integer()), sa.Column("blamed", JSON), counter("dropped")],
-        "executions": [
-            sa.Column("job", sa.Text()),
-            sa.Column("problem", sa.Text()),
-            sa.Column("problem_at", TIME),
-        ],
-        "items": [counter("lane_id"), sa.Column("reason", sa.Text())],
-    }
-    added["pipelines"] += [sa.Column("max_wait_seconds", sa.Float())]
-    added["items"] += [
-        counter("priority"),
-        sa.Column("share", sa.BigInteger(), nullable=False, server_default="0"),
-    ]
-    for table, columns in added.items():
-        for column in columns:
-            op.add_column(f"batchmap_{table}", column)
-    # Renamed, because dropping a column would make SQLite write every item anew.
-    op.execute("ALTER TABLE batchmap_items RENAME COLUMN pardons TO failures")
-    op.execute("ALTER TABLE batchmap_items RENAME COLUMN pardoned_in TO rewrites")
-
-
-def _add_failure_groups() -> None:
-    op.add_column("batchmap_items", sa.Column("failure_group", sa.Text()))
-    op.add_column("batchmap_items", sa.Column("found_at", TIME))
-    op.add_column("batchmap_items", sa.Column("imported", sa.Boolean()))
-    order = ["pipeline_id", "failure_group", "state", "updated_at"]
-    _partial_index("batchmap_items_failures", order, "failure_group IS NOT NULL")
-
-
-def _add_results() -> None:
-    for table in ("batchmap_items", "batchmap_events"):
-        op.add_column(table, sa.Column("result", sa.Text()))
-        op.add_column(table, sa.Column("output", sa.Text()))
-    op.add_column("batchmap_runs", sa.Column("collected_at", TIME))
-    op.add_column("batchmap_executions", sa.Column("credited_to", sa.BigInteger()))
-    _partial_index("batchmap_items_outputs", ["pipeline_id", "output"], "output IS NOT NULL")
-    _partial_index(
-        "batchmap_executions_credited", ["credited_to"], "credited_to IS NOT NULL", "batchmap_executions"
-    )
-    # PostgreSQL replaces a view in place, which keeps its grants and the views that users have built on it.
-    if op.get_bind().dialect.name == "sqlite":
-        op.execute("DROP VIEW batchmap_files")
-    op.execute(
-        f"""
-        CREATE {"" if op.get_bind().dialect.name == "sqlite" else "OR REPLACE"} VIEW batchmap_files AS
-        SELECT p.name AS pipeline, i.key, i.scope, i.state, i.version, i.size, i.attempts, i.error,
-               i.modified_at, i.queued_at, i.updated_at, i.retry_at, r.dag_id, r.name AS run_id, i.result, i.output,
-               i.failure_group
-        FROM batchmap_items i
-        JOIN batchmap_pipelines p ON p.id = i.pipeline_id
-        LEFT JOIN batchmap_batches b ON b.id = i.batch_id
-        LEFT JOIN batchmap_runs r ON r.id = b.run_id
-        """
-    )
-
-
-def _add_companions() -> None:
-    key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
-    op.add_column("batchmap_items", sa.Column("awaits", key))
-    _partial_index("batchmap_items_awaited", ["pipeline_id", "awaits"], "awaits IS NOT NULL")
-    _partial_index("batchmap_items_awaiting", ["pipeline_id", "key"], "awaits IS NOT NULL")
-    op.create_table(
-        "batchmap_companions",
-        sa.Column("id", ID, primary_key=True),
-        sa.Column("pipeline_id", sa.Integer(), nullable=False),
-        sa.Column("key", key, nullable=False),
-        sa.Column("version", sa.Text(), nullable=False),
-        sa.Column("listing", sa.Integer(), nullable=False),
-        sa.Column("spent_by", sa.Text()),
-    )
-    op.create_index("batchmap_companions_by_key", "batchmap_companions", ["pipeline_id", "key"], unique=True)
-
-
-def _add_looks() -> None:
-    for name, kind in (("pulled_at", TIME), ("relisted_at", TIME), ("events_trouble", JSON)):
-        op.add_column("batchmap_pipelines", sa.Column(name, kind))
-    op.create_table(
-        "batchmap_looks",
-        sa.Column("pipeline_id", sa.Integer(), primary_key=True),
-        sa.Column("key", sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), primary_key=True),
-        sa.Column("due_at", TIME, nullable=False),
-        sa.Column("listing", sa.Integer(), nullable=False),
-    )
-
-
-def _add_todos() -> None:
-    op.add_column("batchmap_pipelines", sa.Column("tidy_scan", sa.Text()))
-    op.add_column("batchmap_items", sa.Column("tidied_at", TIME))
-    op.add_column("batchmap_items", sa.Column("moved_to", sa.Text()))
     op.create_table(
         "batchmap_todos",
         sa.Column("id", ID, primary_key=True),
@@ -247,23 +239,32 @@ def _add_todos() -> None:
         sa.Column("needs_person", sa.Boolean()),
         sqlite_autoincrement=True,
     )
-    op.create_index("batchmap_todos_by_item", "batchmap_todos", ["item_id"])
-    op.create_index("batchmap_todos_queue", "batchmap_todos", ["pipeline_id", "tried_at", "done_at"])
-    # Files that a job was given in vain, and that a person then imported as done.
-    op.execute(
-        """
-        UPDATE batchmap_items SET reason = 'unprocessed'
-        WHERE state = 'done' AND claimed_version IS NOT NULL AND id IN (
-            SELECT item_id FROM batchmap_events e WHERE kind = 'imported' AND NOT EXISTS (
-                SELECT 1 FROM batchmap_events d WHERE d.item_id = e.item_id AND d.kind = 'done' AND d.id > e.id
-            )
-        )
-        """
+    op.create_table(
+        "batchmap_companions",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("pipeline_id", sa.Integer(), nullable=False),
+        sa.Column("key", KEY, nullable=False),
+        sa.Column("version", sa.Text(), nullable=False),
+        sa.Column("listing", sa.Integer(), nullable=False),
+        sa.Column("spent_by", sa.Text()),
+    )
+    op.create_table(
+        "batchmap_looks",
+        sa.Column("pipeline_id", sa.Integer(), primary_key=True),
+        sa.Column("key", KEY, primary_key=True),
+        sa.Column("due_at", TIME, nullable=False),
+        sa.Column("listing", sa.Integer(), nullable=False),
     )
 
 
-def _partial_index(name: str, columns: list[str], where: str, table: str = "batchmap_items") -> None:
-    op.create_index(name, table, columns, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
+def _add_columns() -> None:
+    for table, columns in COLUMNS.items():
+        for name, kind in columns.items():
+            counter: dict[str, Any] = {"nullable": False, "server_default": "0"} if name in COUNTERS else {}
+            op.add_column(f"batchmap_{table}", sa.Column(name, kind, **counter))
+    # Renamed, because dropping a column would make SQLite write every item anew.
+    op.execute("ALTER TABLE batchmap_items RENAME COLUMN pardons TO failures")
+    op.execute("ALTER TABLE batchmap_items RENAME COLUMN pardoned_in TO rewrites")
 
 
 def _shorten_runner_kinds() -> None:
@@ -277,12 +278,6 @@ def _shorten_runner_kinds() -> None:
         op.execute(
             update.bindparams(path=json.dumps(path), kind=json.dumps(kind) + receipts, like=f"%{path}%")
         )
-
-
-def _code_reasons() -> None:
-    op.execute(
-        "UPDATE batchmap_items SET reason = 'cutoff' WHERE state = 'skipped' AND error = 'Older than start_from.'"
-    )
 
 
 def _move_routes(tables: dict[str, sa.Table], pipeline: Any) -> None:
@@ -320,11 +315,8 @@ def _move_routes(tables: dict[str, sa.Table], pipeline: Any) -> None:
             items.update().where(*pardoned, items.c.state.in_(["pending", "running"])).values(reason="outage")
         )
     if (pipeline.limits or {}).get("max_jobs_limit") == 0:
-        pipelines = tables["pipelines"]
-        held = (
-            pipelines.update().where(pipelines.c.id == pipeline.id).values(variables={"MAX_JOBS_LIMIT": "0"})
-        )
-        op.get_bind().execute(held)
+        own = tables["pipelines"].update().filter_by(id=pipeline.id)
+        op.get_bind().execute(own.values(variables={"MAX_JOBS_LIMIT": "0"}))
 
 
 def _move_source(tables: dict[str, sa.Table], pipeline: Any) -> None:
