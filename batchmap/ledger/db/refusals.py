@@ -32,7 +32,11 @@ def was_full(engine: Engine, error: BaseException) -> bool:
     libpq = CDLL(library or util.find_library("pq"))
     libpq.PQconnectStartParams.restype, libpq.PQerrorMessage.restype = c_void_p, c_char_p
     given = engine.dialect.create_connect_args(engine.url)[1]
-    settings = {name: str(value) for name, value in given.items() if isinstance(value, str | int)}
+    settings = {
+        "dbname" if name == "database" else name: str(value)  # SQLAlchemy 1.4 leaves that to the driver.
+        for name, value in given.items()
+        if isinstance(value, str | int)
+    }
     names, values = (
         (c_char_p * (len(settings) + 1))(*map(str.encode, each)) for each in (settings, settings.values())
     )

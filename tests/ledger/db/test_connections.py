@@ -14,6 +14,7 @@ from sqlalchemy.pool import NullPool
 from batchmap import Files, InTask, Ledger, Pipeline, Unavailable
 from batchmap.core.driver import drive
 from batchmap.model import Run
+from tests.support.books import Books, numbered
 from tests.support.round_trips import counted
 from tests.support.world import wait_until
 
@@ -119,6 +120,34 @@ def test_more_tasks_than_connections_all_finish(postgres, tmp_path):
     for process in processes:
         process.join(60)
     assert [process.exitcode for process in processes] == [0] * tasks
+
+
+@pytest.mark.long
+def test_batches_that_end_together_on_a_full_server_are_all_settled(postgres):
+    account, tasks = Account(postgres), 20
+
+    def settle(execution):
+        with Ledger(account.url) as ledger:
+            return Books(ledger).settle(execution)
+
+    with Ledger(account.url) as ledger:
+        (books := Books(ledger)).see(numbered(tasks))
+        executions = list(map(books.launch, books.claim(files_per_job=1, max_jobs_limit=tasks)))
+    account.allow(0)
+    with ThreadPoolExecutor(tasks) as pool:
+        settling = [pool.submit(settle, each) for each in executions]
+        try:  # For longer than any other trouble is put up with.
+            wait_until(
+                lambda: (
+                    all(each.done() for each in settling)
+                    or postgres.log_file.read_text().count(f'role "{account.user}"') > 6 * tasks
+                )
+            )
+        finally:
+            account.allow(5)
+    assert sum(each.exception() is not None for each in settling) == 0
+    with ledger:
+        assert books.counts() == {"done": tasks}
 
 
 @pytest.mark.long
