@@ -7,7 +7,7 @@ import random
 import sqlite3
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
@@ -18,7 +18,6 @@ from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.errors import BatchmapError, ConfigError, Unavailable
 from batchmap.ledger.db import versions
-from batchmap.ledger.db.dialects import is_sqlite
 from batchmap.ledger.db.engine import open_engine, parse_url, sql_state, without_secrets
 from batchmap.ledger.db.life_locks import holds_a_connection
 from batchmap.ledger.db.refusals import was_full
@@ -104,16 +103,22 @@ class Database:
                 self._require_utf8(conn)
         if revision != versions.REVISIONS[-1]:
             if revision and not self._may_upgrade:
-                raise self._too_old(revision)
+                raise ConfigError(
+                    f"The ledger at {self._location} has the older format {revision}, and this batchmap reads "
+                    f"{versions.REVISIONS[-1]}. It was left untouched, because an older batchmap cannot use an "
+                    "upgraded ledger. Use the release that your DAGs run. Or install this one wherever they run, "
+                    "and then their next run, or `batchmap ledger upgrade`, upgrades the ledger."
+                )
             versions.upgrade(self._engine)
         with self._engine.begin() as conn:
             return str(conn.execute(select(identity.c.id)).scalar_one())
 
     def _require_utf8(self, conn: Connection) -> None:
         """Only of a new ledger. One that is already in another encoding must still open."""
-        if is_sqlite(conn):
-            return
-        if (encoding := conn.execute(select(func.current_setting("server_encoding"))).scalar()) != "UTF8":
+        if (
+            not self.file
+            and (encoding := conn.scalar(select(func.current_setting("server_encoding")))) != "UTF8"
+        ):
             raise ConfigError(
                 f"The database at {without_secrets(self._url)} has the encoding {encoding}, and names and errors "
                 f"need UTF8. Make another with `{_UTF8_DATABASE}`, and name it in {self._setting}."
@@ -125,34 +130,18 @@ class Database:
             "A pipeline's first run creates its ledger."
         )
 
-    def _too_old(self, revision: str) -> ConfigError:
-        return ConfigError(
-            f"The ledger at {self._location} has the older format {revision}, and this "
-            f"batchmap reads {versions.REVISIONS[-1]}. It was left untouched, because an older batchmap cannot "
-            "use an upgraded ledger. Use the release that your DAGs run. Or install this one wherever they run, "
-            "and then their next run, or `batchmap ledger upgrade`, upgrades the ledger."
-        )
-
     def condition(self) -> Condition:
         """Inspect the database without changing it. This works also where the ledger is missing or older."""
-
-        def inspect() -> Condition:
-            with self._engine.begin() as conn:
-                revision, grant = versions.revision_of(conn), None
-                if revision is None:
-                    self._require_utf8(conn)
-                if not is_sqlite(conn):
-                    may_create = func.has_schema_privilege(func.current_schema(), "CREATE")
-                    query = select(func.current_user(), func.current_schema(), may_create)
-                    user, schema, allowed = conn.execute(query).one()
-                    quote = conn.dialect.identifier_preparer.quote
-                    if not allowed:
-                        grant = f"GRANT USAGE, CREATE ON SCHEMA {quote(schema or 'public')} TO {quote(user)}"
-            return Condition(self._location, revision, revision == versions.REVISIONS[-1], grant)
-
         if self.file and not self.file.exists():  # Connecting would make the file.
             return Condition(self._location, None, is_current=False)
-        return self._persistently(inspect)
+        return self._persistently(self._inspect)
+
+    def _inspect(self) -> Condition:
+        with self._engine.begin() as conn:
+            if (revision := versions.revision_of(conn)) is None:
+                self._require_utf8(conn)
+            grant = None if self.file else _missing_grant(conn)
+        return Condition(self._location, revision, revision == versions.REVISIONS[-1], grant)
 
     def upgrade(self) -> tuple[str | None, str]:
         """Create or upgrade the tables now. Returns the format before, if there was one, and after."""
@@ -216,6 +205,13 @@ class Database:
         return ConfigError(f"{start} Check {self._setting}, and that its user may create and change tables.")
 
 
+def _missing_grant(conn: Connection) -> str | None:
+    may_create = func.has_schema_privilege(func.current_schema(), "CREATE")
+    user, schema, allowed = conn.execute(select(func.current_user(), func.current_schema(), may_create)).one()
+    quote = conn.dialect.identifier_preparer.quote
+    return None if allowed else f"GRANT USAGE, CREATE ON SCHEMA {quote(schema or 'public')} TO {quote(user)}"
+
+
 def _may_pass(error: BaseException) -> bool:
     lost_connection = isinstance(error, DBAPIError) and error.connection_invalidated
     return lost_connection or isinstance(error, OperationalError | InterfaceError | sqlite3.OperationalError)
@@ -237,3 +233,16 @@ def batch_number(conn: Connection, batch_id: str) -> int:
 
 def count_rows(conn: Connection, table: Table, *where: ColumnElement[bool]) -> int:
     return conn.execute(select(func.count()).select_from(table).where(*where)).scalar_one()
+
+
+def values_where(conn: Connection, column: ColumnElement[Any], *where: ColumnElement[bool]) -> Sequence[Any]:
+    return conn.scalars(select(column).where(*where)).all()
+
+
+def rows_where(conn: Connection, table: Table, *where: ColumnElement[bool]) -> Sequence[Row]:
+    return conn.execute(select(table).where(*where)).all()
+
+
+def update_where(conn: Connection, table: Table, *where: ColumnElement[bool], **values: object) -> int:
+    """Returns how many rows it changed."""
+    return conn.execute(table.update().where(*where).values(values)).rowcount

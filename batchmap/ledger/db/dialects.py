@@ -36,6 +36,8 @@ from batchmap.ledger.db.schema import Key, Utc
 
 Shape = ParamSpec("Shape")
 Statement = TypeVar("Statement")
+# SQLite gives milliseconds; the zeros match the microseconds that SQLAlchemy stores.
+NOW = {"sqlite": "strftime('%Y-%m-%d %H:%M:%f000', 'now')", "postgresql": "clock_timestamp()"}
 
 
 class Wildcard(Enum):
@@ -66,9 +68,7 @@ def built_once(
 
 
 def clock(conn: Connection) -> ColumnElement[datetime]:
-    # SQLite gives milliseconds; the zeros match the microseconds that SQLAlchemy stores.
-    now = "strftime('%Y-%m-%d %H:%M:%f000', 'now')" if is_sqlite(conn) else "clock_timestamp()"
-    return literal_column(now, Utc).label("now")
+    return literal_column(NOW[conn.dialect.name], Utc).label("now")
 
 
 def inline(word: str) -> ColumnElement[str]:
@@ -210,8 +210,10 @@ def insert_many(
             own[name] = values
     constants = {name: value for name, value in constants.items() if value is not None}
     text = _to_json(list(zip(*own.values(), strict=True)) or [()] * len(rows))
-    statement = _insert_from_json(conn, table, tuple(own), tuple(constants), if_absent)
-    conn.execute(statement, {f"all_{name}": value for name, value in constants.items()} | {"rows": text})
+    conn.execute(
+        _insert_from_json(conn, table, tuple(own), tuple(constants), if_absent),
+        {f"all_{name}": value for name, value in constants.items()} | {"rows": text},
+    )
 
 
 def update_many(

@@ -6,6 +6,7 @@ import atexit
 import os
 import re
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,11 @@ _SQLITE_LOCK_SECONDS = 60
 _DRIVERS = ("psycopg2", "psycopg", "pg8000")
 # Without these, a peer that vanishes would hold its pipeline's lock, or our task, for hours.
 _LIBPQ_OPTIONS = {"connect_timeout": CONNECT_SECONDS, "keepalives_idle": 30, "application_name": "batchmap"}
-_IDLE_TRANSACTION_LIMIT = "SET idle_in_transaction_session_timeout = '5min'"
+_SESSION_SETTINGS = (
+    "SET idle_in_transaction_session_timeout = '5min'; SET client_encoding = 'UTF8'; "
+    # Taking the lock and then reading needs READ COMMITTED, whatever the server's default is.
+    "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL READ COMMITTED"
+)
 _INSTANCE = "cloud_sql_instance"
 _ROLES = ("roles/cloudsql.client", "roles/cloudsql.instanceUser")
 _IP_TYPES = ("public", "private", "psc")
@@ -69,22 +74,13 @@ def parse_url(text: str, setting: str) -> URL:
 
 def without_secrets(url: URL) -> str:
     """The query goes too: libpq takes `password=` and `sslpassword=` there."""
-    bare = URL.create(url.get_backend_name(), url.username, None, url.host, url.port, url.database)
-    return bare.render_as_string()
+    return str(URL.create(url.get_backend_name(), url.username, None, url.host, url.port, url.database))
 
 
 def open_engine(url: URL) -> Engine:
-    is_sqlite = url.get_backend_name() == "sqlite"
-    options: dict[str, Any] = {}
-    if is_sqlite:
-        # The driver's own BEGIN comes too late to take the write lock, so we issue ours.
-        options = {"timeout": _SQLITE_LOCK_SECONDS, "isolation_level": None, "check_same_thread": False}
-    elif url.get_driver_name().startswith("psycopg"):
-        options = {name: value for name, value in _LIBPQ_OPTIONS.items() if name not in url.query}
-        options["client_encoding"] = "utf8"  # Or the driver takes the database's, which may be ASCII.
-    how: dict[str, Any] = {"connect_args": options}
-    if _INSTANCE in url.query:
-        how = {"creator": _connect_function(url)}
+    how: dict[str, Any] = (
+        {"creator": _connect_function(url)} if _INSTANCE in url.query else {"connect_args": _options(url)}
+    )
     try:
         engine = create_engine(
             url, future=True, poolclass=QueuePool, pool_size=1, hide_parameters=True, **how
@@ -96,11 +92,10 @@ def open_engine(url: URL) -> Engine:
             f"The ledger's URL, or sqlalchemy_scheme in its connection, names the driver {driver}, which is not "
             "installed. Install it, or use postgresql."
         ) from None
-    if is_sqlite:
+    if engine.dialect.name == "sqlite":
         event.listen(engine, "begin", _begin_sqlite)
     else:
         event.listen(engine, "connect", _configure_postgres)
-        event.listen(engine, "connect", keep_from_children)
     if url.get_driver_name() == "pg8000":
         event.listen(engine, "handle_error", _mark_passing_errors)
     return engine
@@ -112,6 +107,15 @@ def sql_state(error: BaseException) -> str | None:
     if original.args and isinstance(original.args[0], dict):
         return original.args[0].get("C")
     return getattr(original, "pgcode", None) or getattr(original, "sqlstate", None)
+
+
+def _options(url: URL) -> dict[str, Any]:
+    if url.get_backend_name() == "sqlite":
+        # The driver's own BEGIN comes too late to take the write lock, so we issue ours.
+        return {"timeout": _SQLITE_LOCK_SECONDS, "isolation_level": None, "check_same_thread": False}
+    options = {name: value for name, value in _LIBPQ_OPTIONS.items() if name not in url.query}
+    # Without an encoding the driver takes the database's, which may be ASCII.
+    return {**options, "client_encoding": "utf8"} if url.get_driver_name().startswith("psycopg") else {}
 
 
 def _connect_function(url: URL) -> Callable[[], Any]:
@@ -172,11 +176,9 @@ def _begin_sqlite(conn: Connection) -> None:
 
 
 def _configure_postgres(connection: Any, _: object) -> None:
-    # Taking the lock and then reading needs READ COMMITTED, whatever the server's default is.
-    isolation = "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL READ COMMITTED"
-    cursor = connection.cursor()
-    cursor.execute(f"{_IDLE_TRANSACTION_LIMIT}; {isolation}; SET client_encoding = 'UTF8'")
-    cursor.close()
+    keep_from_children(connection)
+    with closing(connection.cursor()) as cursor:
+        cursor.execute(_SESSION_SETTINGS)
     connection.commit()
 
 

@@ -127,7 +127,7 @@ def holds_a_connection() -> bool:
     return bool(_held)
 
 
-def keep_from_children(file_or_connection: object, *_: object) -> None:
+def keep_from_children(file_or_connection: object) -> None:
     _ours.add(file_or_connection)
 
 

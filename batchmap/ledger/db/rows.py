@@ -13,7 +13,7 @@ from sqlalchemy import Column, Text, and_, bindparam, exists, func, literal, or_
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
-from batchmap.ledger.db.database import NotFound, Row
+from batchmap.ledger.db.database import NotFound, Row, update_where, values_where
 from batchmap.ledger.db.dialects import (
     among,
     among_parameter,
@@ -27,8 +27,8 @@ from batchmap.ledger.db.dialects import (
     update_many,
     update_rows,
 )
-from batchmap.ledger.db.schema import Utc, events, items, looks, pipelines, runs, sources, todos
-from batchmap.model import Doubt, Interval, Item, Reason, Run, State
+from batchmap.ledger.db.schema import Utc, events, executions, items, looks, pipelines, runs, sources, todos
+from batchmap.model import Doubt, Execution, Interval, Item, Reason, Run, State
 from batchmap.policy.new_versions import FRESH_START as FRESH_START
 from batchmap.policy.new_versions import OUT_OF_QUEUE as OUT_OF_QUEUE
 from batchmap.sources.archive import SHORTEST_WAIT
@@ -95,8 +95,13 @@ def known_pipeline(conn: Connection, name: str) -> Row:
     return row
 
 
+def id_of(name: str) -> ColumnElement[int]:
+    """A pipeline's id, for use in a query."""
+    return select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
+
+
 def pipeline_names(conn: Connection) -> list[str]:
-    return sorted(conn.execute(select(pipelines.c.name)).scalars())
+    return sorted(values_where(conn, pipelines.c.name))
 
 
 def lock_known(conn: Connection, name: str) -> Row:
@@ -105,12 +110,13 @@ def lock_known(conn: Connection, name: str) -> Row:
 
 def update_pipeline(conn: Connection, pipeline: Row, **values: object) -> None:
     if changed := {name: value for name, value in values.items() if getattr(pipeline, name) != value}:
-        conn.execute(pipelines.update().where(pipelines.c.id == pipeline.id).values(changed))
+        update_where(conn, pipelines, pipelines.c.id == pipeline.id, **changed)
 
 
 def find_run(conn: Connection, pipeline_id: int, run: Run) -> Row | None:
-    same = (runs.c.pipeline_id == pipeline_id, runs.c.name == run.id, runs.c.dag_id == run.dag_id)
-    return conn.execute(select(runs).where(*same)).first()
+    return conn.execute(
+        select(runs).filter_by(pipeline_id=pipeline_id, name=run.id, dag_id=run.dag_id)
+    ).first()
 
 
 def as_run(row: Row) -> Run:
@@ -120,13 +126,19 @@ def as_run(row: Row) -> Run:
 def record_run(conn: Connection, pipeline: Row, run: Run, **values: object) -> int:
     """Create or update the run's row, and return its id."""
     if (row := find_run(conn, pipeline.id, run)) is not None:
-        conn.execute(runs.update().where(runs.c.id == row.id).values(process=run.process, **values))
+        update_where(conn, runs, runs.c.id == row.id, process=run.process, **values)
         return int(row.id)
     start, end = run.interval or (None, None)
-    new = {"pipeline_id": pipeline.id, "dag_id": run.dag_id, "name": run.id, "process": run.process}
-    times = {"started_at": pipeline.now, "interval_start": start, "interval_end": end}
-    created = runs.insert().values(new | times | values)
-    return int(conn.execute(created).inserted_primary_key[0])  # type: ignore[index]
+    new = {
+        "pipeline_id": pipeline.id,
+        "dag_id": run.dag_id,
+        "name": run.id,
+        "process": run.process,
+        "started_at": pipeline.now,
+        "interval_start": start,
+        "interval_end": end,
+    }
+    return int(conn.execute(runs.insert(), new | values).inserted_primary_key[0])  # type: ignore[index]
 
 
 def in_state(pipeline: Row, state: State) -> tuple[ColumnElement[bool], ...]:
@@ -150,12 +162,21 @@ def with_keys(conn: Connection, pipeline: Row, keys: Collection[str]) -> ColumnE
     return items.c.id.in_(union_all(*(select(items.c.id).where(*own, scope) for scope in scopes)))
 
 
+def item_columns(names: str) -> list[Column[Any]]:
+    return [items.c[name] for name in names.split()]
+
+
 def load_items(conn: Connection, ids: Sequence[int], *columns: Column[Any]) -> list[Row]:
     """The rows of `ids`, in that order."""
     if not ids:
         return []
     found = {row[0]: row for row in conn.execute(_select(conn, *columns), {"ids": packed(conn, ids)}).all()}
     return [found[each] for each in ids]
+
+
+def members_of(conn: Connection, execution: Execution) -> list[int]:
+    """The ids of its items, in the manifest's order."""
+    return list(conn.scalars(select(executions.c.members).filter_by(token=execution.token)).one())
 
 
 def output_addresses(key: str) -> list[str]:
@@ -183,8 +204,9 @@ def update_items(conn: Connection, pipeline: Row, ids: Collection[int], **values
 def hold_items(conn: Connection, pipeline: Row, members: Mapping[int, Collection[int]]) -> None:
     """Give each batch its items, at the version last seen."""
     holders = {id_: {"batch_id": batch} for batch, ids in members.items() for id_ in ids}
-    held = {"state": State.RUNNING, "claimed_version": items.c.version, "updated_at": pipeline.now}
-    update_many(conn, items, holders, **held)
+    update_many(
+        conn, items, holders, state=State.RUNNING, claimed_version=items.c.version, updated_at=pipeline.now
+    )
 
 
 def add_events(
@@ -278,19 +300,19 @@ def follow_source(conn: Connection, pipeline: Row, spec: SourceSpec) -> None:
     if before.tidies and not spec.tidies:
         conn.execute(todos.delete().where(todos.c.pipeline_id == pipeline.id, untried))
     if spec.delete_after and before.delete_after is None:
-        conn.execute(todos.update().where(todos.c.pipeline_id == pipeline.id).values(since=pipeline.now))
+        update_where(conn, todos, todos.c.pipeline_id == pipeline.id, since=pipeline.now)
     if before.written != spec.written or (spec.delete_after or 0) < (before.delete_after or math.inf):
-        conn.execute(sources.update().where(sources.c.pipeline_id == pipeline.id).values(deleting_since=None))
+        update_where(conn, sources, sources.c.pipeline_id == pipeline.id, deleting_since=None)
 
 
 def due_at(conn: Connection, pipeline: Row, source: SourceSpec) -> Callable[[datetime], datetime]:
     """From a to-do's `since` to when its file may go. Any edit that could make more deletions due gives a week."""
     if source.delete_after is None:
         return lambda since: since
-    own = select(sources.c.deleting_since).where(
-        sources.c.pipeline_id == pipeline.id, sources.c.key == source.key
+    told: datetime = (
+        conn.scalar(select(sources.c.deleting_since).filter_by(pipeline_id=pipeline.id, key=source.key))
+        or pipeline.now
     )
-    told: datetime = conn.execute(own).scalar() or pipeline.now
     wait = timedelta(seconds=source.delete_after)
     return lambda since: max(since + wait, max(since, told) + SHORTEST_WAIT)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextlib import closing
 from pathlib import Path
 
 from sqlalchemy import BigInteger, func, inspect, literal, select, text
@@ -42,11 +43,8 @@ def upgrade(engine: Engine) -> None:
 
     if engine.dialect.name == "sqlite":
         # Lets readers go on during a write. It lasts, and cannot be set inside a transaction.
-        raw = engine.raw_connection()
-        try:
+        with closing(engine.raw_connection()) as raw:
             raw.cursor().execute("PRAGMA journal_mode=WAL")
-        finally:
-            raw.close()
     with _one_thread, engine.execution_options(writes=True).begin() as conn:
         if not is_sqlite(conn):
             conn.execute(select(func.pg_advisory_xact_lock(literal(_UPGRADE_LOCK, BigInteger))))

@@ -14,7 +14,7 @@ from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.errors import ConfigError
-from batchmap.ledger.db.database import Row, batch_number, count_rows, public_id
+from batchmap.ledger.db.database import Row, batch_number, count_rows, public_id, update_where, values_where
 from batchmap.ledger.db.dialects import among, clock, inline, insert_many
 from batchmap.ledger.db.rows import (
     FRESH_START,
@@ -38,7 +38,7 @@ from batchmap.ledger.db.seeking import newest_first
 from batchmap.ledger.work.lanes import sort_into_lanes
 from batchmap.ledger.work.listings import adopt_source, refuse_a_surprise_backlog
 from batchmap.ledger.work.queue import Chooser, Demand
-from batchmap.ledger.work.results import credit_late_results, keep_for_run, owe_to_the_dag
+from batchmap.ledger.work.results import credit, credit_late_results, launches_of, owe_to_the_dag
 from batchmap.ledger.work.routes import forget_other_routes, trust_exit_codes
 from batchmap.model import DEFAULT_ROUTE, Batch, Priority, Run, State
 from batchmap.policy.definition import Definition
@@ -48,7 +48,6 @@ from batchmap.text import count, storable
 DEFAULT_LEASE = timedelta(hours=6)
 NO_ROOM = "Other runs hold every slot of MAX_RUNNING_JOBS, so the waiting files are left for a later run."
 LIVE = (executions.c.cleared_at.is_(None), executions.c.ended_at.is_(None))
-_REPROCESSES = runs.c.reprocess.is_not(None)
 
 
 class Claim(NamedTuple):
@@ -87,35 +86,40 @@ def claim(
         owe_to_the_dag(conn, pipeline, run)
     credit_late_results(conn, pipeline, run_row)
     kept = batches_of_run(conn, run_row)
-    members = {batch.id: batch.members for batch in kept}
-    room = room_left(conn, pipeline, run_row, demand) if jobs and lanes else None
-    if room is not None and room < jobs:
-        jobs = room
-        if not (room or kept):
-            note = NO_ROOM
-            record_run(conn, pipeline, run, claim_note=note)
+    room = _room_left(conn, pipeline, run_row, demand) if jobs and lanes else None
+    jobs = jobs if room is None else min(jobs, room)
+    added = {}
     if jobs > len(kept):
         refuse_a_surprise_backlog(conn, pipeline, source, definition, jobs * limits.files_per_job)
         low_room = room_for_low(conn, pipeline, limits.max_running_jobs, demand.woken_runs, run_row)
         cuts = Chooser(conn, pipeline, demand, jobs - len(kept), kept).choose(lanes, low_room)
         new = [(cut.route, cut.lane.priority, its := [item.id for item in cut.items], its) for cut in cuts]
-        shared = {"pipeline_id": pipeline.id, "run_id": run_row, "source_id": source.id, "state": "claimed"}
-        shared |= {"claimed_at": pipeline.now, "lease_until": pipeline.now + lease}
+        shared = {
+            "pipeline_id": pipeline.id,
+            "run_id": run_row,
+            "source_id": source.id,
+            "state": "claimed",
+            "claimed_at": pipeline.now,
+            "lease_until": pipeline.now + lease,
+        }
         insert_many(conn, batches, ("route", "priority", "members", "unfinished"), new, shared)
         added = (
             {batch.id: batch.members for batch in batches_of_run(conn, run_row)[len(kept) :]} if new else {}
         )
         hold_items(conn, pipeline, added)
-        members |= added
     untried = (*in_state(pipeline, State.PENDING), items.c.scope == scope, items.c.batch_id.is_(None))
-    if scope and not note and (left := count_rows(conn, items, *untried)):
+    if room == 0 and not kept:
+        note = NO_ROOM
+    elif scope and not note and (left := count_rows(conn, items, *untried)):
         note = f"{count(left, 'value')} of this run did not fit MAX_JOBS_LIMIT, and wait for a later one."
+    if note:
         record_run(conn, pipeline, run, claim_note=note)
+    members = {batch.id: batch.members for batch in kept} | added
     ids = [item for each in members.values() for item in each]
     if interval := demand.period.interval:
         # Items that a run with no date found get this run's interval, since an output's address may need one.
-        undated = items.update().where(among(conn, items.c.id, ids), items.c.interval_start.is_(None))
-        conn.execute(undated.values(interval_start=interval.start, interval_end=interval.end))
+        undated = (among(conn, items.c.id, ids), items.c.interval_start.is_(None))
+        update_where(conn, items, *undated, interval_start=interval.start, interval_end=interval.end)
     rows = iter(load_items(conn, ids, *ITEM_COLUMNS, items.c.claimed_version))
     claimed = [
         Batch(public_id(conn, number), [as_item(row, row.claimed_version) for row in islice(rows, len(each))])
@@ -141,7 +145,7 @@ def remember_variables(conn: Connection, name: str, variables: Mapping[str, str]
 
 def expect_next_run(conn: Connection, name: str, at: datetime | None) -> None:
     """By this the health check can tell that the pipeline's schedule has stopped."""
-    conn.execute(pipelines.update().where(pipelines.c.name == name).values(next_run_at=at))
+    update_where(conn, pipelines, pipelines.c.name == name, next_run_at=at)
 
 
 def routes_of(conn: Connection, name: str, run: Run) -> dict[str, str]:
@@ -151,8 +155,7 @@ def routes_of(conn: Connection, name: str, run: Run) -> dict[str, str]:
 
 
 def route_of(conn: Connection, batch_id: str) -> str:
-    query = select(batches.c.route).where(batches.c.id == batch_number(conn, batch_id))
-    return conn.execute(query).scalar() or DEFAULT_ROUTE
+    return conn.scalar(select(batches.c.route).filter_by(id=batch_number(conn, batch_id))) or DEFAULT_ROUTE
 
 
 def unlaunched_claims(conn: Connection, name: str) -> list[OpenClaim]:
@@ -169,18 +172,22 @@ def release_claims(conn: Connection, name: str, batch_ids: Collection[str]) -> i
     pipeline = lock_pipeline(conn, name)
     numbers = [batch_number(conn, each) for each in batch_ids]
     still_open = (among(conn, batches.c.id, numbers), batches.c.state == "claimed")
-    ids = [item for its in conn.scalars(select(batches.c.unfinished).where(*still_open)) for item in its]
+    ids = [item for its in values_where(conn, batches.c.unfinished, *still_open) for item in its]
     rows = load_items(conn, ids, items.c.state, items.c.batch_id)
     # One that could not be given to the job has failed, and may since have moved on.
     ids = [row.id for row in rows if row.state == State.RUNNING and row.batch_id in numbers]
-    conn.execute(batches.update().where(*still_open).values(state="released"))
+    update_where(conn, batches, *still_open, state="released")
     update_items(conn, pipeline, ids, state=State.PENDING)
     return len(ids)
 
 
 def batches_of_run(conn: Connection, run_row: int) -> Sequence[Row]:
-    current = (runs.c.id == run_row, batches.c.id > runs.c.superseded_batch)
-    return conn.execute(select(batches).join(runs).where(*current).order_by(batches.c.id)).all()
+    return conn.execute(
+        select(batches)
+        .join(runs)
+        .where(runs.c.id == run_row, batches.c.id > runs.c.superseded_batch)
+        .order_by(batches.c.id)
+    ).all()
 
 
 def slots_taken(conn: Connection, pipeline: Row, *where: ColumnElement[bool]) -> int:
@@ -215,13 +222,17 @@ def slots_for_low(cap: int) -> int:
     return max(cap - 1, 1)
 
 
-def room_left(conn: Connection, pipeline: Row, run_row: int, demand: Demand) -> int | None:
+def _room_left(conn: Connection, pipeline: Row, run_row: int, demand: Demand) -> int | None:
     """The slots that other runs leave free. None for a run whose batches are meant to queue for them."""
     cap, period = demand.limits.max_running_jobs, demand.period
     if cap is None or cap < demand.limits.max_jobs_limit:
         return None
     # As in a backfill: the run was started for work of its own, and is not green before it has had its turn.
-    if period.scope or period.pattern or count_rows(conn, runs, runs.c.id == run_row, _REPROCESSES):
+    if (
+        period.scope
+        or period.pattern
+        or count_rows(conn, runs, runs.c.id == run_row, runs.c.reprocess.is_not(None))
+    ):
         return None
     return max(cap - slots_taken(conn, pipeline, batches.c.run_id != run_row), 0)
 
@@ -245,15 +256,23 @@ def reprocess(conn: Connection, name: str, run: Run, scope: str, request: str) -
             "Give it a logical date, or use `batchmap requeue`."
         )
     finished = (items.c.pipeline_id == pipeline.id, items.c.state.in_([State.DONE, State.FAILED]), is_own)
-    ids = list(conn.execute(select(items.c.id).where(*finished, is_in_place(pipeline))).scalars())
+    ids = list(values_where(conn, items.c.id, *finished, is_in_place(pipeline)))
     record_action(conn, pipeline, "requeued", ids, f"the run {run.id}", "Its conf asked to reprocess.")
     update_items(conn, pipeline, ids, **FRESH_START)
     if row is not None and row.hand_off:
-        keep_for_run(conn, row.id)
+        # What it has yet to hand on stays among its results.
+        credit(conn, launches_of(conn, [row.id]), row.id)
     # A backfill reuses a finished run, whose old batches must not count against its limit again.
     latest = conn.scalar(newest_first(select(batches.c.id), batches.c.pipeline_id, pipeline.id).limit(1))
-    anew = {"superseded_batch": latest or 0, "claimed_at": None, "started_at": pipeline.now}
-    record_run(conn, pipeline, run, reprocess=request, **anew)
+    record_run(
+        conn,
+        pipeline,
+        run,
+        reprocess=request,
+        superseded_batch=latest or 0,
+        claimed_at=None,
+        started_at=pipeline.now,
+    )
     return len(ids)
 
 

@@ -20,7 +20,7 @@ from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
 from batchmap.chunks import chunks
-from batchmap.ledger.db.database import Row, count_rows
+from batchmap.ledger.db.database import Row, rows_where, update_where, values_where
 from batchmap.ledger.db.dialects import (
     among,
     among_keys,
@@ -39,6 +39,7 @@ from batchmap.ledger.db.rows import (
     NO_LANE,
     OUT_OF_QUEUE,
     is_in_place,
+    item_columns,
     load_items,
     record_action,
     schedule_rechecks,
@@ -79,9 +80,8 @@ def set_apart(source: SourceSpec, keys: Iterable[str]) -> tuple[list[str], set[s
 
 def known_companions(conn: Connection, pipeline_id: int, keys: Collection[str]) -> dict[str, str]:
     """The version of each of these companions that the ledger has."""
-    own = (companions.c.pipeline_id == pipeline_id, among_keys(conn, companions.c.key, keys))
-    rows = conn.execute(select(companions.c.key, companions.c.version).where(*own)).all() if keys else ()
-    return dict(map(tuple, rows))
+    query = select(companions.c.key, companions.c.version).where(*_named(conn, pipeline_id, keys))
+    return dict(map(tuple, conn.execute(query).all())) if keys else {}
 
 
 def lacking(
@@ -92,7 +92,7 @@ def lacking(
     there = known_companions(conn, pipeline.id, {key for its in needs for key in its})
     # A run that was killed may have moved a file without recording it.
     begun = (todos.c.pipeline_id == pipeline.id, todos.c.tried_at.is_not(None), todos.c.run_id.is_not(None))
-    may_have_gone = set(conn.execute(select(todos.c.item_id).where(*begun)).scalars())
+    may_have_gone = set(values_where(conn, todos.c.item_id, *begun))
 
     def is_spent(row: Row, key: str) -> bool:
         served = served_to(row).get(key)
@@ -141,12 +141,15 @@ def note_old_companions(
 
     A companion that no job was given goes with the upload that is nearer to it in time.
     """
-    columns = [items.c[name] for name in ("id", "key", "version", "modified_at", "served", "tidied_at")]
-    rows = conn.execute(select(*columns).where(*_files(conn, pipeline, found)))
+    rows = conn.execute(
+        select(*item_columns("id key version modified_at served tidied_at"))
+        .filter_by(pipeline_id=pipeline.id, scope="")
+        .where(among_keys(conn, items.c.key, found))
+    )
     changed = [row for row in rows if row.version != found[row.key].version or row.tidied_at]
-    keys = {key for row in changed for key in ready_when.own_companions_of(row.key)}
-    own = (companions.c.pipeline_id == pipeline.id, among_keys(conn, companions.c.key, keys))
-    there = {each.key: each for each in conn.execute(select(companions).where(*own))} if keys else {}
+    if not (keys := {key for row in changed for key in ready_when.own_companions_of(row.key)}):
+        return
+    there = {each.key: each for each in rows_where(conn, companions, *_named(conn, pipeline.id, keys))}
     notes = {}
     for row in changed:
         served, new_upload = served_to(row), found[row.key].modified
@@ -176,11 +179,14 @@ def redo_with_new_companions(
     conn: Connection, pipeline: Row, ready_when: ReadyWhen, ids: Collection[int]
 ) -> int:
     """Requeue those that ended with a borrowed companion which has since been replaced. Returns how many."""
-    ended = (items.c.state.in_([State.DONE, State.FAILED]), items.c.version == items.c.claimed_version)
-    query = select(items.c.id, items.c.served, items.c.claimed_version).where(
-        among(conn, items.c.id, ids), items.c.served.is_not(None), *ended, is_in_place(pipeline)
+    ended = select(items.c.id, items.c.served, items.c.claimed_version).where(
+        among(conn, items.c.id, ids),
+        items.c.served.is_not(None),
+        items.c.state.in_([State.DONE, State.FAILED]),
+        items.c.version == items.c.claimed_version,
+        is_in_place(pipeline),
     )
-    borrowed = {row.id: borrowed_by(row) for row in conn.execute(query)} if ids and ready_when else {}
+    borrowed = {row.id: borrowed_by(row) for row in conn.execute(ended)} if ids and ready_when else {}
     there = known_companions(conn, pipeline.id, {key for its in borrowed.values() for key in its})
     outdated = [
         id_ for id_, its in borrowed.items() if any(there.get(key, old) != old for key, old in its.items())
@@ -200,9 +206,8 @@ def files_beside(
 
     def from_start(start: ColumnElement[str]) -> Select[Any]:
         its = (items.c.key >= start, items.c.key < start.op("||")(literal(AFTER_ANY_TEXT, Text)))
-        files = (items.c.pipeline_id == pipeline_id, items.c.scope == "")
         # The offset keeps PostgreSQL to one range scan for each start.
-        return select(items.c.id).where(*files, *its, *where).offset(0)
+        return select(items.c.id).filter_by(pipeline_id=pipeline_id, scope="").where(*its, *where).offset(0)
 
     query = for_each(conn, literal(packed(conn, starts), Text), Text, items, from_start)
     return sorted(set(conn.scalars(query))) if starts else []
@@ -223,24 +228,26 @@ def record_companions(
     versions = {file.key: (file.key, file.version, file.modified) for file in found}
     if not versions:
         return 0
-    _delete(conn, pipeline, versions)
+    conn.execute(companions.delete().where(*_named(conn, pipeline.id, versions)))
     shared = {"pipeline_id": pipeline.id, "listing": pipeline.listings}
     insert_many(conn, companions, ("key", "version", "modified_at"), list(versions.values()), shared)
     starts = {start for key in versions for start in ready_when.starts_of_files(key) if start[-1] != "/"}
     launched = files_beside(conn, pipeline.id, starts, items.c.served.is_not(None))
     redone = redo_with_new_companions(conn, pipeline, ready_when, launched)
-    waiting = select(items.c.id).where(
+    waiting = values_where(
+        conn,
+        items.c.id,
         items.c.pipeline_id == pipeline.id,
         items.c.awaits.is_not(None),
         among_keys(conn, items.c.awaits, versions),
     )
-    return redone + review(conn, pipeline, ready_when, conn.scalars(waiting).all(), at)
+    return redone + review(conn, pipeline, ready_when, waiting, at)
 
 
 def forget_companions(conn: Connection, pipeline: Row, ready_when: ReadyWhen, keys: Collection[str]) -> None:
     """These companions are absent or still being written, so the pending items that need them wait again."""
     known = known_companions(conn, pipeline.id, keys)
-    _delete(conn, pipeline, known)
+    conn.execute(companions.delete().where(*_named(conn, pipeline.id, known)))
     # One may have come back meanwhile, and its message may already have been acknowledged.
     schedule_rechecks(conn, pipeline, dict.fromkeys(known, pipeline.now))
     starts = {start for key in known for start in ready_when.starts_of_files(key)}
@@ -273,22 +280,19 @@ def review(
     return queued
 
 
-def review_keys(conn: Connection, pipeline: Row, ready_when: ReadyWhen, keys: Collection[str]) -> None:
-    ids = conn.scalars(select(items.c.id).where(*_files(conn, pipeline, keys))).all()
-    review(conn, pipeline, ready_when, ids)
-
-
-def count_ready(conn: Connection, pipeline: Row, keys: Collection[str]) -> int:
-    return count_rows(conn, items, *_files(conn, pipeline, keys), IS_PENDING, items.c.awaits.is_(None))
-
-
 def unsort_awaiting(conn: Connection, pipeline: Row, ready_when: ReadyWhen) -> None:
     """Have the waiting items sorted into lanes anew: an edit of the DAG may ask for other companions, or none."""
     if not ready_when:
-        freed = {"queued_at": pipeline.now, "found_at": FIRST_QUEUED_AT}
-        conn.execute(items.update().where(*awaiting(pipeline.id)).values(freed))
-    its = items.update().where(items.c.pipeline_id == pipeline.id, items.c.awaits.is_not(None))
-    conn.execute(its.values({"lane_id": NO_LANE} if ready_when else {"lane_id": NO_LANE, "awaits": None}))
+        update_where(conn, items, *awaiting(pipeline.id), queued_at=pipeline.now, found_at=FIRST_QUEUED_AT)
+    awaits = items.c.awaits if ready_when else None
+    update_where(
+        conn,
+        items,
+        items.c.pipeline_id == pipeline.id,
+        items.c.awaits.is_not(None),
+        lane_id=NO_LANE,
+        awaits=awaits,
+    )
 
 
 def _serving(item: Row, key: str, version: str) -> Served:
@@ -300,10 +304,5 @@ def _store_served(conn: Connection, by_item: Mapping[int, Mapping[str, Served]])
     update_many(conn, items, {id_: {"served": json.dumps(its)} for id_, its in by_item.items() if its})
 
 
-def _files(conn: Connection, pipeline: Row, keys: Collection[str]) -> tuple[ColumnElement[bool], ...]:
-    return items.c.pipeline_id == pipeline.id, items.c.scope == "", among_keys(conn, items.c.key, keys)
-
-
-def _delete(conn: Connection, pipeline: Row, keys: Collection[str]) -> None:
-    own = companions.c.pipeline_id == pipeline.id
-    conn.execute(companions.delete().where(own, among_keys(conn, companions.c.key, keys)))
+def _named(conn: Connection, pipeline_id: int, keys: Collection[str]) -> tuple[ColumnElement[bool], ...]:
+    return companions.c.pipeline_id == pipeline_id, among_keys(conn, companions.c.key, keys)

@@ -16,10 +16,10 @@ from sqlalchemy import select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
-from batchmap.ledger.db.database import Row, count_rows
+from batchmap.ledger.db.database import Row, count_rows, update_where
 from batchmap.ledger.db.dialects import among
-from batchmap.ledger.db.rows import load_items, lock_pipeline
-from batchmap.ledger.db.schema import executions, items, pipelines, sources
+from batchmap.ledger.db.rows import id_of, item_columns, load_items, lock_pipeline, members_of
+from batchmap.ledger.db.schema import items, pipelines, sources
 from batchmap.ledger.work.listings import Listing
 from batchmap.ledger.work.recording import COMPARED, Origin, count_for_run, merge
 from batchmap.model import Discovery, Execution, Item, Listed, Period, maker_of, result_version
@@ -28,10 +28,9 @@ from batchmap.sources.spec import SourceSpec
 
 # Few enough that the follower's lock is soon free again.
 _ROWS_A_WRITE = 2500
-# A position is the number and item id of the last result that was read.
-_START = (-1, 0)
-_NAMES = "key scope size updated_at interval_start interval_end result_number result_priority earlier_uploads"
-_COLUMNS = [items.c[name] for name in _NAMES.split()]
+_COLUMNS = item_columns(
+    "key scope size updated_at interval_start interval_end result_number result_priority earlier_uploads"
+)
 
 
 def source_of(conn: Connection, name: str) -> SourceSpec | None:
@@ -64,8 +63,7 @@ def makes_no_outputs(conn: Connection, name: str) -> bool:
 
 
 def has_unread(conn: Connection, name: str, source: SourceSpec) -> bool:
-    own = select(sources.c.position).join(pipelines).where(pipelines.c.name == name)
-    position = conn.execute(own.where(sources.c.key == source.key)).scalar()
+    position = conn.scalar(select(sources.c.position).filter_by(pipeline_id=id_of(name), key=source.key))
     return bool(_after(conn, str(source.results_of), position, 1))
 
 
@@ -75,7 +73,7 @@ def read_on(conn: Connection, listing: Listing) -> tuple[Discovery, bool]:
     position = conn.execute(select(sources.c.position).where(own)).scalar()
     rows = _after(conn, str(listing.definition.source.results_of), position, _ROWS_A_WRITE)
     if rows:
-        conn.execute(sources.update().where(own).values(position=[rows[-1].result_number, rows[-1].id]))
+        update_where(conn, sources, own, position=[rows[-1].result_number, rows[-1].id])
     return _record(conn, pipeline, listing, rows), len(rows) == _ROWS_A_WRITE
 
 
@@ -86,7 +84,7 @@ def with_results(conn: Connection, execution: Execution, given: Sequence[Item]) 
     """
     if not (name := given[0].result_of):
         return list(given)
-    ids = _members(conn, execution)
+    ids = members_of(conn, execution)
     rows = standing_results(conn, name, ids, items.c.result, items.c.output)
     return [
         replace(item, version=result_version(name, row.result_number), result=row.result, output=row.output)
@@ -122,7 +120,7 @@ def catch_up(conn: Connection, execution: Execution, definition: Definition) -> 
     listing = Listing(
         pipeline.name, pipeline.id, 0, 0, pipeline.now, None, None, definition, Period(), None, {}
     )
-    rows = standing_results(conn, str(definition.source.results_of), _members(conn, execution))
+    rows = standing_results(conn, str(definition.source.results_of), members_of(conn, execution))
     _record(conn, pipeline, listing, rows.values())
 
 
@@ -132,27 +130,25 @@ def _results_of(conn: Connection, name: str) -> tuple[ColumnElement[bool], Colum
 
 
 def _after(conn: Connection, name: str, position: Sequence[int] | None, most: int) -> list[Row]:
-    """In two ranges of the index. SQLite would seek by the number alone in a comparison of pairs."""
-    number, id_ = position or _START
+    """`position` is the number and item id of the last result that was read.
+
+    It reads two ranges of the index. SQLite would seek by the number alone in a comparison of pairs.
+    """
+    number, id_ = position or (-1, 0)
     ordered = (
         select(items.c.id, *_COLUMNS)
         .where(*_results_of(conn, name))
         .order_by(items.c.result_number, items.c.id)
     )
     rest = ordered.where(items.c.result_number == number, items.c.id > id_)
-    rows = list(conn.execute(rest.limit(most)))
-    rows += conn.execute(ordered.where(items.c.result_number > number).limit(most - len(rows)))
-    return rows
-
-
-def _members(conn: Connection, execution: Execution) -> list[int]:
-    return list(conn.scalars(select(executions.c.members).where(executions.c.token == execution.token)).one())
+    rows = conn.execute(rest.limit(most)).all()
+    return [*rows, *conn.execute(ordered.where(items.c.result_number > number).limit(most - len(rows)))]
 
 
 def _counterparts(conn: Connection, ids: Collection[int], name: str) -> dict[int, int]:
     """For each of these items, the one of the pipeline `name` with its scope and key, if there is one."""
-    other, theirs = items.alias(), select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
-    same = select(other.c.id).filter_by(pipeline_id=theirs, scope=items.c.scope, key=items.c.key)
+    other = items.alias()
+    same = select(other.c.id).filter_by(pipeline_id=id_of(name), scope=items.c.scope, key=items.c.key)
     query = select(items.c.id, same.scalar_subquery()).where(among(conn, items.c.id, ids))
     return {id_: its for id_, its in conn.execute(query) if its is not None} if ids else {}
 

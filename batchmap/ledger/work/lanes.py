@@ -24,6 +24,7 @@ from batchmap.ledger.db.rows import (
     OUT_OF_QUEUE,
     for_reason,
     in_state,
+    item_columns,
     load_items,
     lock_pipeline,
     update_items,
@@ -137,18 +138,11 @@ def _sort(
     *where: ColumnElement[bool],
     most: int | None = None,
 ) -> None:
-    columns = [items.c[name] for name in ("key", "size", "scope", "interval_start", "version", "state")]
+    columns = item_columns("key size scope interval_start version state")
     for rows in in_chunks(conn, columns, *where, most=most):
         placed, aside, back, selects = {}, [], [], definition.source.selects
-        for (
-            id_,
-            key,
-            size,
-            scope,
-            start,
-            version,
-            state,
-        ) in rows:  # By position: this may be the whole backlog.
+        # By position: this may be the whole backlog.
+        for id_, key, size, scope, start, version, state in rows:
             is_aside = state == State.SKIPPED
             if selects(key, version, scope) and not (is_aside and start is None and definition.dates_files):
                 placed[id_] = key, size, scope, start
@@ -179,8 +173,9 @@ def _waiting_lanes(conn: Connection) -> Select[Any]:
     numbers = (select(literal_column(str(each.value), Integer).label("priority")) for each in Priority)
     priority = union_all(*numbers).subquery().c.priority
     hops = select(priority, lane_after(priority, BEFORE_ANY_LANE).label("id")).cte("hops", recursive=True)
-    following = lane_after(hops.c.priority, hops.c.id)
-    hops = hops.union_all(select(hops.c.priority, following).where(hops.c.id.is_not(None)))
+    hops = hops.union_all(
+        select(hops.c.priority, lane_after(hops.c.priority, hops.c.id)).where(hops.c.id.is_not(None))
+    )
     own = (items.c.priority == hops.c.priority, items.c.lane_id == hops.c.id)
     return (
         select(

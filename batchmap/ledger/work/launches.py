@@ -17,8 +17,8 @@ from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
 from batchmap.errors import ConfigError
-from batchmap.ledger.db.database import Row, batch_number, count_rows, public_id
-from batchmap.ledger.db.dialects import among, built_once, clock, update_many
+from batchmap.ledger.db.database import Row, batch_number, count_rows, public_id, update_where, values_where
+from batchmap.ledger.db.dialects import among, built_once, clock, update_many, update_rows
 from batchmap.ledger.db.rows import (
     ITEM_COLUMNS,
     OUT_OF_QUEUE,
@@ -30,6 +30,7 @@ from batchmap.ledger.db.rows import (
     load_items,
     lock_pipeline,
     mark_gone,
+    members_of,
     update_items,
 )
 from batchmap.ledger.db.schema import Utc, batches, executions, items, pipelines, routes, runs, sources
@@ -68,7 +69,6 @@ _BATCH = (
 # An extra poll is of an execution that its own task is probably polling too. The tasks need the rest of the read quota.
 EXTRA_POLLS_PER_MINUTE = 250
 _last_checked = func.coalesce(executions.c.checked_at, executions.c.created_at)
-_ADD_EXECUTION = executions.insert()
 _ROUTE = case((batches.c.route.startswith(ITEM_ROUTE), DEFAULT_ROUTE), else_=batches.c.route)
 _WRITES_RECEIPTS = (
     select(routes.c.writes_receipts)
@@ -135,36 +135,41 @@ def revise_batch(
     """
     pipeline, batch, source = lock_pipeline(conn, name), _batch_row(conn, name, batch_id), definition.source
     not_found = {(item.key, item.version) for item in gone}
-    outside, absent, failures, causes = set(), [], [], {}
+    dropped, absent, failures, causes = set(), [], [], {}
     rows = _launchable(conn, batch, items.c.key, items.c.version, items.c.size, items.c.scope)
     standing = standing_results(conn, source.results_of, batch.unfinished) if source.results_of else None
     for row in rows:
         if not source.selects(row.key, row.version, row.scope):
-            outside.add(row.id)
+            dropped.add(row.id)
         elif (row.key, row.version) in not_found or (standing is not None and row.id not in standing):
             absent.append(row)
         elif reason := unfit.get(row.key):
             causes[row.id] = OUT_OF_QUEUE | {"error": reason, "failure_group": group_of(reason, row.key)}
             failures.append(Event(row.id, Fate.FAILED, row.version, row.size, detail=reason))
     update_many(conn, items, causes, state=State.FAILED, before_requeue=None, updated_at=pipeline.now)
-    if outside:
-        update_items(conn, pipeline, outside, state=State.PENDING)
+    if dropped:
+        update_items(conn, pipeline, dropped, state=State.PENDING)
         sort_into_lanes(conn, pipeline, definition)
     mark_gone(conn, pipeline, absent)
     watch_for_return(conn, pipeline, [row.key for row in absent])
     add_events(conn, pipeline, failures)
-    dropped = set(outside)
     if source.ready_when:
         forget_companions(conn, pipeline, source.companions, missing_companions)
         rows = _launchable(conn, batch, items.c.key, items.c.version, items.c.served)
         dropped |= serve_companions(
-            conn, pipeline, source.companions, [r for r in rows if r.id not in outside]
+            conn, pipeline, source.companions, [r for r in rows if r.id not in dropped]
         )
     if leaving := dropped | {row.id for row in absent}:
         unfinished = [each for each in batch.unfinished if each not in leaving]
         state = "released" if batch.state == "claimed" and not unfinished else batch.state
-        left = {"unfinished": unfinished, "state": state, "dropped": batch.dropped + len(dropped)}
-        conn.execute(UPDATE_BATCH, left | {"batch": batch.id})
+        update_rows(
+            conn,
+            batches,
+            [batch.id],
+            unfinished=unfinished,
+            state=state,
+            dropped=batch.dropped + len(dropped),
+        )
 
 
 def live_in(pipeline: Row) -> tuple[ColumnElement[bool], ...]:
@@ -201,7 +206,7 @@ def begin_launch(
         live = (executions.c.batch_id == batch.id, *LIVE)
         # This try sees the job end. Work inside a task stays in the log of the try that did it.
         if task_try and not in_task:
-            conn.execute(executions.update().where(*live).values(task_try=task_try))
+            update_where(conn, executions, *live, task_try=task_try)
         return execution_of(conn, conn.execute(select(executions.c.token).where(*live)).scalar_one())
     rows = _launchable(conn, batch, _OVERWRITTEN)
     if not (ids := [id_ for id_, *_ in rows]):
@@ -229,7 +234,7 @@ def begin_launch(
         "created_at": pipeline.now,
         "deadline": None if time_left is None else pipeline.now + time_left,
     }
-    conn.execute(_ADD_EXECUTION, intent)
+    conn.execute(executions.insert(), intent)
     conn.execute(UPDATE_BATCH, seen | {"state": "launched"})
     retaken = [id_ for id_, overwritten, state, _ in rows if overwritten or state == State.PENDING]
     hold_items(conn, pipeline, {batch.id: retaken})
@@ -283,7 +288,7 @@ def store_handle(conn: Connection, execution: Execution, handle: Handle) -> bool
     pipeline = lock_pipeline(conn, execution.pipeline)
     its = select(batches.c.source_id).where(batches.c.id == batch_number(conn, execution.batch_id))
     unlaunched = (sources.c.id == its.scalar_subquery(), sources.c.first_launch_at.is_(None))
-    conn.execute(sources.update().where(*unlaunched).values(first_launch_at=pipeline.now))
+    update_where(conn, sources, *unlaunched, first_launch_at=pipeline.now)
     release = func.coalesce(executions.c.release, handle.image or None)
     return _fenced_update(
         conn, execution, handle=handle.name, url=handle.url, log_url=handle.log_url, release=release
@@ -317,9 +322,7 @@ def request_cancel(
 
 
 def mark_cleared(conn: Connection, execution: Execution) -> None:
-    conn.execute(
-        executions.update().where(executions.c.token == execution.token).values(cleared_at=execution.now)
-    )
+    update_where(conn, executions, executions.c.token == execution.token, cleared_at=execution.now)
 
 
 def ask_to_poll(conn: Connection, found: OpenExecution, *, rationed: bool) -> ExtraPoll:
@@ -343,17 +346,17 @@ def sharing_quota_with(conn: Connection, execution: Execution) -> int:
 def outcomes(conn: Connection, batch_id: str) -> list[Outcome]:
     """How the batch's executions ended, oldest first."""
     ended = (executions.c.batch_id == batch_number(conn, batch_id), executions.c.ended_at.is_not(None))
-    rows = conn.execute(select(executions.c.outcome).where(*ended).order_by(executions.c.number))
-    return [Outcome(row.outcome) for row in rows]
+    return list(
+        map(Outcome, conn.scalars(select(executions.c.outcome).where(*ended).order_by(executions.c.number)))
+    )
 
 
 def open_executions(conn: Connection, name: str) -> list[OpenExecution]:
     """Those that have gone unchecked for longest come first."""
-    waiter = (batches.c.task_id, batches.c.map_index, batches.c.lease_until)
     rows = conn.execute(
-        select(executions, pipelines.c.name, clock(conn), *waiter, runs.c.dag_id, runs.c.process)
-        .add_columns(runs.c.name.label("run_name"), _WRITES_RECEIPTS)
-        .select_from(executions.join(pipelines).join(batches, batches.c.id == executions.c.batch_id))
+        _executions(conn)
+        .add_columns(batches.c.task_id, batches.c.map_index, batches.c.lease_until)
+        .add_columns(runs.c.name.label("run_name"), runs.c.dag_id, runs.c.process)
         .join(runs, runs.c.id == batches.c.run_id)
         .where(pipelines.c.name == name, executions.c.cleared_at.is_(None))
         .order_by(_last_checked)
@@ -373,9 +376,10 @@ def open_executions(conn: Connection, name: str) -> list[OpenExecution]:
 
 def items_of(conn: Connection, execution: Execution) -> list[Item]:
     """The execution's items, in the manifest's order."""
-    ids = conn.execute(select(executions.c.members).where(executions.c.token == execution.token)).scalar_one()
     columns = (items.c.claimed_version, items.c.imported, items.c.output, items.c.earlier_uploads)
-    return [_for_the_job(row) for row in load_items(conn, ids, *ITEM_COLUMNS, *columns)]
+    return [
+        _for_the_job(row) for row in load_items(conn, members_of(conn, execution), *ITEM_COLUMNS, *columns)
+    ]
 
 
 def execution_of(conn: Connection, token: str) -> Execution:
@@ -403,8 +407,9 @@ def _launchable(conn: Connection, batch: Row, *columns: Any) -> list[Row]:
     free = [row.id for row in rows if row[-2] == State.PENDING]
     # A later run's job has put these off, so they wait for a new claim.
     put_off = (items.c.reason == Reason.LATER, items.c.retry_at > batch.claimed_at)
-    asked = select(items.c.id).where(among(conn, items.c.id, free), *put_off)
-    retaken = set(free).difference(conn.scalars(asked) if free else ())
+    retaken = set(free).difference(
+        values_where(conn, items.c.id, among(conn, items.c.id, free), *put_off) if free else ()
+    )
     return [row for row in rows if row[-2:] == held or row[0] in retaken]
 
 
@@ -439,15 +444,20 @@ def _as_execution(conn: Connection, row: Row) -> Execution:
     )
 
 
+def _executions(conn: Connection) -> Select[Any]:
+    """What `_as_execution` needs."""
+    return select(executions, pipelines.c.name, clock(conn), _WRITES_RECEIPTS).select_from(
+        executions.join(pipelines).join(batches, batches.c.id == executions.c.batch_id)
+    )
+
+
 @built_once
 def _execution_query(conn: Connection) -> Select[Any]:
-    query = select(executions, pipelines.c.name, clock(conn), _WRITES_RECEIPTS)
-    query = query.select_from(executions.join(pipelines).join(batches, batches.c.id == executions.c.batch_id))
-    return query.where(executions.c.token == bindparam("token"))
+    return _executions(conn).where(executions.c.token == bindparam("token"))
 
 
 def _fenced_update(
     conn: Connection, execution: Execution, *where: ColumnElement[bool], **values: object
 ) -> bool:
-    live = executions.update().where(executions.c.token == execution.token, executions.c.ended_at.is_(None))
-    return conn.execute(live.where(*where).values(values)).rowcount == 1
+    live = (executions.c.token == execution.token, executions.c.ended_at.is_(None))
+    return update_where(conn, executions, *live, *where, **values) == 1

@@ -22,8 +22,8 @@ from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.errors import LargeBacklog
-from batchmap.ledger.db.database import Row, count_rows
-from batchmap.ledger.db.dialects import among_keys, inline
+from batchmap.ledger.db.database import Row, count_rows, update_where, values_where
+from batchmap.ledger.db.dialects import among_keys, inline, update_rows
 from batchmap.ledger.db.rows import (
     FRESH_START,
     IS_PENDING,
@@ -104,6 +104,10 @@ class Listing:
     # After an edit of the DAG, some waiting items have yet to be sorted into lanes.
     has_unsorted: bool = False
 
+    @property
+    def own_items(self) -> tuple[ColumnElement[bool], ...]:
+        return items.c.pipeline_id == self.pipeline_id, items.c.scope == self.period.scope
+
 
 def begin_listing(
     conn: Connection, name: str, definition: Definition, run: Run | None, period: Period
@@ -112,8 +116,13 @@ def begin_listing(
     update_pipeline(conn, pipeline, listings=pipeline.listings + 1)
     source = adopt_source(conn, pipeline, definition)
     deleting_since = (source.deleting_since or pipeline.now) if definition.source.delete_after else None
-    _update_source(
-        conn, source.id, spec=definition.source.to_json(), used_at=pipeline.now, deleting_since=deleting_since
+    update_rows(
+        conn,
+        sources,
+        [source.id],
+        spec=definition.source.to_json(),
+        used_at=pipeline.now,
+        deleting_since=deleting_since,
     )
     has_unsorted = sort_some(conn, pipeline, definition)
     _apply_start_from(conn, pipeline, source, definition)
@@ -153,7 +162,7 @@ def finish_listing(conn: Connection, listing: Listing, found: Discovery, *, whol
         values["first_listing_size"] = source.first_listing_size or found.matched
         if listing.cutoff == source.cutoff:
             values["cutoff_closed_at"] = source.cutoff_closed_at or pipeline.now
-    _update_source(conn, source.id, **values)
+    update_rows(conn, sources, [source.id], **values)
     if listing.run:
         record_run(conn, pipeline, listing.run, discovered_at=pipeline.now, discovery_note=found.note)
 
@@ -201,13 +210,16 @@ def roll_of_items(listing: Listing, pattern: Pattern) -> Roll:
 
 
 def roll_of_companions(listing: Listing, pattern: Pattern) -> Roll:
-    own = companions.c.pipeline_id == listing.pipeline_id
-    return Roll(companions, pattern.root, own, companions.c.listing < listing.number)
+    return Roll(
+        companions,
+        pattern.root,
+        companions.c.pipeline_id == listing.pipeline_id,
+        companions.c.listing < listing.number,
+    )
 
 
 def ids_on_roll(conn: Connection, roll: Roll, keys: Collection[str]) -> Sequence[int]:
-    columns = roll.table.c
-    return conn.scalars(select(columns.id).where(*roll.where, among_keys(conn, columns.key, keys))).all()
+    return values_where(conn, roll.table.c.id, *roll.where, among_keys(conn, roll.table.c.key, keys))
 
 
 def rows_on_roll(conn: Connection, roll: Roll, after: str | None) -> Sequence[Row]:
@@ -221,9 +233,11 @@ def rows_on_roll(conn: Connection, roll: Roll, after: str | None) -> Sequence[Ro
 def keep_only(conn: Connection, listing: Listing, listed: Container[str]) -> None:
     """Mark the interval's pending values as gone unless they were `listed`. Other intervals keep theirs."""
     pipeline = lock_pipeline(conn, listing.pipeline)
-    own = (items.c.pipeline_id == pipeline.id, items.c.scope == listing.period.scope)
-    query = select(items.c.id, items.c.key, items.c.version, items.c.size)
-    rows = conn.execute(query.where(*own, IS_PENDING, items.c.listing < listing.number))
+    rows = conn.execute(
+        select(items.c.id, items.c.key, items.c.version, items.c.size).where(
+            *listing.own_items, IS_PENDING, items.c.listing < listing.number
+        )
+    )
     mark_gone(conn, pipeline, [row for row in rows if row.key not in listed])
 
 
@@ -234,12 +248,13 @@ def adopt_source(conn: Connection, pipeline: Row, definition: Definition) -> Row
         update_pipeline(conn, pipeline, source=spec.to_json(), relisted_at=None, events_trouble=None)
         follow_source(conn, pipeline, spec)
         # Another source may replace versions, so `Results` must read from the start if it comes back.
-        conn.execute(sources.update().where(sources.c.pipeline_id == pipeline.id).values(position=None))
+        update_where(conn, sources, sources.c.pipeline_id == pipeline.id, position=None)
         if not spec.reruns_overwrites:  # Each was done before it changed, and changes no longer count.
             finished = OUT_OF_QUEUE | {"state": State.DONE, "error": None, "updated_at": pipeline.now}
-            finished["result_number"] = number = pipeline.results_made + 1
-            stopped = items.update().where(*for_reason(pipeline, Reason.REWRITTEN))
-            if conn.execute(stopped.values(finished)).rowcount:
+            number = pipeline.results_made + 1
+            if update_where(
+                conn, items, *for_reason(pipeline, Reason.REWRITTEN), **finished, result_number=number
+            ):
                 update_pipeline(conn, pipeline, results_made=number)
     own = select(sources).where(sources.c.pipeline_id == pipeline.id)
     if (row := conn.execute(own.where(sources.c.key == spec.key)).first()) is not None:
@@ -282,10 +297,6 @@ def refuse_a_surprise_backlog(
         )
 
 
-def _update_source(conn: Connection, source_id: int, **values: object) -> None:
-    conn.execute(sources.update().where(sources.c.id == source_id).values(values))
-
-
 def _source_row(conn: Connection, source_id: int) -> Row:
     return conn.execute(select(sources).where(sources.c.id == source_id)).one()
 
@@ -301,10 +312,10 @@ def _apply_start_from(conn: Connection, pipeline: Row, source: Row, definition: 
     if cutoff and source.first_listed_at:
         # The cutoff is for what was already there. A value such as now() would otherwise skip each new file in turn.
         cutoff = min(cutoff, source.first_listed_at)
-    _update_source(conn, source.id, start_from=str(start_from), guarded=False)
+    update_rows(conn, sources, [source.id], start_from=str(start_from), guarded=False)
     if cutoff == source.cutoff and source.cutoff_closed_at:
         return
-    _update_source(conn, source.id, cutoff=cutoff, cutoff_closed_at=None)
+    update_rows(conn, sources, [source.id], cutoff=cutoff, cutoff_closed_at=None)
     if cutoff != source.cutoff:
         update_pipeline(conn, pipeline, relisted_at=None)
     for ids in _newcomers(conn, pipeline, definition, *for_reason(pipeline, Reason.CUTOFF)):
@@ -323,10 +334,10 @@ def _unconfirmed_items(conn: Connection, listing: Listing, versions: Mapping[str
         "scope": listing.period.scope,
         "first": min(versions),
         "last": max(versions),
+        # The limit keeps a sparse listing from scanning every deleted file between its keys.
+        "most": 4 * len(versions),
     }
-    # The limit keeps a sparse listing from scanning every deleted file between its keys.
-    query = _KNOWN_IN_RANGE[conn.dialect.name]
-    known = json.loads(conn.execute(query, bounds | {"most": 4 * len(versions)}).scalar() or "{}")
+    known = json.loads(conn.scalar(_KNOWN_IN_RANGE[conn.dialect.name], bounds) or "{}")
     if known == versions:
         return []
     return list(compress(versions, map(ne, versions.values(), map(known.get, versions))))

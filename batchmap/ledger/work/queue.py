@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cache, cached_property
@@ -22,7 +22,7 @@ from sqlalchemy import BigInteger, Integer, Text, bindparam, literal_column, or_
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
-from batchmap.ledger.db.database import Row
+from batchmap.ledger.db.database import Row, values_where
 from batchmap.ledger.db.dialects import (
     among,
     among_parameter,
@@ -178,10 +178,8 @@ class Chooser:
     def _put_off_first(self, cuts: list[Cut]) -> list[Cut]:
         """Or new files would use up a rate limit in run after run."""
         retries = [item.id for each in cuts if not each.is_new for item in each.items]
-        query = select(items.c.id).where(
-            among(self._conn, items.c.id, retries), items.c.reason == Reason.LATER
-        )
-        if not (put_off := set(self._conn.scalars(query) if retries else ())):
+        later = (among(self._conn, items.c.id, retries), items.c.reason == Reason.LATER)
+        if not (put_off := set(values_where(self._conn, items.c.id, *later) if retries else ())):
             return cuts
         return sorted(cuts, key=lambda c: (c.lane.priority, put_off.isdisjoint(item.id for item in c.items)))
 
@@ -190,8 +188,10 @@ class Chooser:
         probed, queues = {job_of(batch.route) for batch in self._kept}, []
         for line in lines_of(lanes, self._routes, self._is_own):
             if line.entitlement is not Entitlement.NONE:
-                new = self._new(line.lanes if line.takes_new else ())
-                cuts: Iterator[Cut] = chain(new, self._retries(line.lanes if line.takes_retries else ()))
+                cuts: Iterator[Cut] = chain(
+                    self._new(line.lanes if line.takes_new else ()),
+                    self._retries(line.lanes if line.takes_retries else ()),
+                )
             elif line.lanes[0].route in probed:
                 continue
             else:
@@ -203,7 +203,7 @@ class Chooser:
         lanes = [lane for lane in lanes if lane.new_since]
         if any(map(is_shared, lanes)):
             due = sorted(lanes, key=lambda lane: (lane.priority, turn_of(lane)))
-            return _in_turn(*map(self._shared_cuts, due[: self._jobs]))
+            return _in_turn(*(self._cut(lane, self._shared_out(lane)) for lane in due[: self._jobs]))
         oldest = sorted(lanes, key=lambda lane: (lane.priority, lane.new_since))
         return heapq.merge(*(self._cuts(lane, IS_NEW) for lane in oldest[: self._jobs]))
 
@@ -236,10 +236,26 @@ class Chooser:
             query = query.where(not_among(self._conn, items.c.id, self._leave))
         yield from self._cut(lane, self._conn.execute(query.limit(self._most_items)))
 
-    def _shared_cuts(self, lane: Row) -> Iterator[Cut]:
-        yield from self._cut(
-            lane, _shared_out(self._conn, self._pipeline, lane, self._most_items, self._leave)
-        )
+    def _shared_out(self, lane: Row) -> Iterator[Row]:
+        """The lane's next new items, one from each share in turn. The cost follows the claim, not the backlog."""
+        conn, most_items = self._conn, self._most_items
+        own = {"pipeline": self._pipeline.id, "priority": lane.priority, "lane": lane.id}
+        last, most = turn_of(lane).share, most_items + len(self._leave)
+        ring = list(conn.scalars(_shares_after(conn), own | {"after": last, "most": most}))
+        if len(ring) < most and last != NO_SHARE:
+            again = conn.scalars(_shares_after(conn), own | {"after": NO_SHARE, "most": most - len(ring)})
+            ring += [share for share in again if share <= last]
+        rows: list[Row] = []
+        taken, own = 0, own | {"leave": packed(conn, self._leave)}
+        while ring and len(rows) < most_items:
+            each = math.ceil((most_items - len(rows)) / len(ring))
+            wanted = {"shares": packed(conn, ring), "each": each, "taken": taken}
+            found: dict[int, list[Row]] = defaultdict(list)
+            for row in sorted(conn.execute(_next_of_each(conn), own | wanted), key=_BY_AGE):
+                found[row.share].append(row)
+            rows += _in_turn(*(found[share] for share in ring))
+            ring, taken = [share for share in ring if len(found[share]) == each], taken + each
+        yield from rows[:most_items]
 
     def _cut(self, lane: Row, found: Iterable[Row]) -> Iterator[Cut]:
         # Rows of CANDIDATE are read by position here, since a claim may go through tens of thousands.
@@ -280,14 +296,14 @@ class Chooser:
     @cached_property
     def _spoken_for(self) -> set[object]:
         """The starts of the intervals whose own runs are about to claim."""
-        about_to_claim = select(runs.c.interval_start).where(
+        about_to_claim = (
             runs.c.pipeline_id == self._pipeline.id,
             runs.c.interval_start.is_not(None),
             runs.c.discovered_at > self._pipeline.now - _TIME_TO_CLAIM,
             runs.c.claimed_at.is_(None),
             runs.c.claim_note.is_(None),
         )
-        return set(self._conn.execute(about_to_claim).scalars())
+        return set(values_where(self._conn, runs.c.interval_start, *about_to_claim))
 
     def _fit_pace(self, route: str) -> Pace | None:
         latest = (
@@ -329,29 +345,6 @@ def _in_turn(*players: Iterator[Each] | Sequence[Each]) -> Iterator[Each]:
     return (each for one_round in zip_longest(*players) for each in one_round if each is not None)
 
 
-def _shared_out(
-    conn: Connection, pipeline: Row, lane: Row, most_items: int, leave: Collection[int]
-) -> list[Row]:
-    """The lane's next new items, one from each share in turn. The cost follows `most_items`, not the backlog."""
-    own = {"pipeline": pipeline.id, "priority": lane.priority, "lane": lane.id}
-    last, most = turn_of(lane).share, most_items + len(leave)
-    ring = list(conn.execute(_shares_after(conn), own | {"after": last, "most": most}).scalars())
-    if len(ring) < most and last != NO_SHARE:
-        again = conn.execute(_shares_after(conn), own | {"after": NO_SHARE, "most": most - len(ring)})
-        ring += [share for share in again.scalars() if share <= last]
-    rows: list[Row] = []
-    taken, own = 0, own | {"leave": packed(conn, leave)}
-    while ring and len(rows) < most_items:
-        each = math.ceil((most_items - len(rows)) / len(ring))
-        wanted = {"shares": packed(conn, ring), "each": each, "taken": taken}
-        found: dict[int, list[Row]] = defaultdict(list)
-        for row in sorted(conn.execute(_next_of_each(conn), own | wanted), key=_BY_AGE):
-            found[row.share].append(row)
-        rows += _in_turn(*(found[share] for share in ring))
-        ring, taken = [share for share in ring if len(found[share]) == each], taken + each
-    return rows[:most_items]
-
-
 @built_once
 def _shares_after(conn: Connection) -> Select[Any]:
     def after(share: ColumnElement[int]) -> Any:
@@ -370,7 +363,12 @@ def _next_of_each(conn: Connection) -> Select[Any]:
     is_free = among_parameter(conn, items.c.id, bindparam("leave", type_=Text)).is_not(True)
 
     def of_share(share: ColumnElement[int]) -> Select[Any]:
-        its = select(*CANDIDATE).where(*_NEW_IN_LANE, items.c.share == share, is_free).order_by(*QUEUE_ORDER)
-        return its.limit(bindparam("each", type_=Integer)).offset(bindparam("taken", type_=Integer))
+        return (
+            select(*CANDIDATE)
+            .where(*_NEW_IN_LANE, items.c.share == share, is_free)
+            .order_by(*QUEUE_ORDER)
+            .limit(bindparam("each", type_=Integer))
+            .offset(bindparam("taken", type_=Integer))
+        )
 
     return for_each(conn, bindparam("shares", type_=Text), BigInteger, items, of_share)

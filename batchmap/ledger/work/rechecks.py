@@ -82,9 +82,8 @@ def finish_recheck(conn: Connection, listing: Listing, keys: Collection[str], fa
 
 def recorded_versions(conn: Connection, listing: Listing, keys: Collection[str]) -> dict[str, str]:
     """The version that the ledger has of each name. A message that announces that one is no news."""
-    own = (items.c.pipeline_id == listing.pipeline_id, items.c.scope == listing.period.scope)
     query = select(items.c.key, items.c.version).where(
-        *own, among_keys(conn, items.c.key, keys), items.c.state != State.GONE
+        *listing.own_items, among_keys(conn, items.c.key, keys), items.c.state != State.GONE
     )
     alike, no_items = set_apart(listing.definition.source, keys)
     as_items = dict(map(tuple, conn.execute(query)))
@@ -113,9 +112,8 @@ def decide_relist(conn: Connection, listing: Listing, problem: str | None) -> Re
     """Why this run must list everything, if it must. `problem` is what kept it from using the messages."""
     pipeline = lock_pipeline(conn, listing.pipeline)
     before = Trouble(**pipeline.events_trouble or {})
-    trouble = replace(before, problem=problem and storable(problem))
-    if rival := _rival(conn, pipeline):
-        trouble = replace(trouble, shared_with=rival)
+    rival = _rival(conn, pipeline)
+    trouble = replace(before, problem=problem and storable(problem), shared_with=rival or before.shared_with)
     # A subscription that works again has no messages from the time when it was gone.
     if problem or before.problem or rival:
         update_pipeline(conn, pipeline, events_trouble=trouble.to_json(), relisted_at=None)
@@ -124,7 +122,10 @@ def decide_relist(conn: Connection, listing: Listing, problem: str | None) -> Re
         return Relist.OWED
     if pipeline.unlisted:
         return Relist.TROUBLE
-    if listing.period.pattern and has_periods(conn, source_id=listing.source_id, was_listed=False):
+    # One that was never listed is due at once, which lets an index find it.
+    if listing.period.pattern and has_periods(
+        conn, source_id=listing.source_id, next_look_at=None, was_listed=False
+    ):
         return Relist.PERIOD
     age = (pipeline.now - pipeline.relisted_at).total_seconds()
     return None if 0 <= age < _NEARLY * (listing.definition.source.relist or 0) else Relist.TIME

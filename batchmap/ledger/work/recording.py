@@ -10,14 +10,16 @@ from typing import NamedTuple
 from sqlalchemy import select
 from sqlalchemy.engine import Connection
 
-from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among, insert_many, update_many
+from batchmap.ledger.db.database import Row, count_rows, rows_where, update_where, values_where
+from batchmap.ledger.db.dialects import among, among_keys, insert_many, update_many
 from batchmap.ledger.db.rows import (
     FIRST_QUEUED_AT,
+    IS_PENDING,
     NEVER_LISTED,
     NO_LANE,
     Event,
     add_events,
+    item_columns,
     lock_pipeline,
     makers_of,
     mark_gone,
@@ -41,11 +43,10 @@ _OWN_OUTPUT = {
     "error": "An output or a moved file of this pipeline.",
     "reason": Reason.OUTPUT,
 }
-_NAMES = (
+COMPARED = item_columns(
     "reason scope key version claimed_version state listing modified_at batch_id attempts failures rewrites "
     "tidied_at priority moved_to output earlier_uploads"
 )
-COMPARED = [items.c[name] for name in _NAMES.split()]
 
 
 class Origin(NamedTuple):
@@ -75,8 +76,7 @@ def record(conn: Connection, listing: Listing, found: Sequence[Listed]) -> tuple
 
 def count_for_run(conn: Connection, listing: Listing, new: int) -> None:
     if listing.run_row is not None and new:
-        own = runs.update().where(runs.c.id == listing.run_row)
-        conn.execute(own.values(new_items=runs.c.new_items + new))
+        update_where(conn, runs, runs.c.id == listing.run_row, new_items=runs.c.new_items + new)
 
 
 def record_absence(conn: Connection, listing: Listing, keys: Collection[str]) -> None:
@@ -85,8 +85,7 @@ def record_absence(conn: Connection, listing: Listing, keys: Collection[str]) ->
         pipeline = lock_pipeline(conn, listing.pipeline)
         companions.forget_companions(conn, pipeline, ready_when, keys)
         waits = (*companions.awaiting(pipeline.id), among(conn, items.c.key, keys))
-        rows = conn.execute(select(items).where(*waits, items.c.listing < listing.number)).all()
-        mark_gone(conn, pipeline, rows)
+        mark_gone(conn, pipeline, rows_where(conn, items, *waits, items.c.listing < listing.number))
 
 
 def withdraw(conn: Connection, listing: Listing, young: Sequence[Listed]) -> None:
@@ -95,7 +94,7 @@ def withdraw(conn: Connection, listing: Listing, young: Sequence[Listed]) -> Non
     same = (items.c.pipeline_id == pipeline.id, items.c.scope == "", among(conn, items.c.key, versions))
     min_age = timedelta(seconds=listing.definition.source.min_age)
     schedule_rechecks(conn, pipeline, {file.key: file.modified + min_age for file in young})
-    rows = conn.execute(select(items).where(*same, items.c.listing < listing.number))
+    rows = rows_where(conn, items, *same, items.c.listing < listing.number)
     mark_gone(conn, pipeline, [r for r in rows if r.state == State.PENDING and r.version != versions[r.key]])
     if ready_when := listing.definition.source.companions:
         companions.forget_companions(conn, pipeline, ready_when, versions)
@@ -110,19 +109,22 @@ def _record_with_companions(
     freed = companions.record_companions(conn, pipeline, source.companions, arrived, listing.started_at)
     files = {key: file for key, file in by_key.items() if key not in no_items}
     companions.note_old_companions(conn, pipeline, source.companions, files)
-    ready_before = companions.count_ready(conn, pipeline, files)
+    its = (*listing.own_items, among_keys(conn, items.c.key, files))
+    ready = (*its, IS_PENDING, items.c.awaits.is_(None))
+    ready_before = count_rows(conn, items, *ready)
     _, skipped = _record_items(conn, pipeline, listing, list(files.values()))
-    companions.review_keys(conn, pipeline, source.companions, files)
-    return freed + max(companions.count_ready(conn, pipeline, files) - ready_before, 0), skipped
+    companions.review(conn, pipeline, source.companions, values_where(conn, items.c.id, *its))
+    return freed + max(count_rows(conn, items, *ready) - ready_before, 0), skipped
 
 
 def _record_items(
     conn: Connection, pipeline: Row, listing: Listing, found: Sequence[Listed]
 ) -> tuple[int, int]:
     origin = Origin(listing.period.scope, *(listing.period.interval or (None, None)))
-    own = (items.c.pipeline_id == pipeline.id, items.c.scope == origin.scope)
     rows = conn.execute(
-        select(items.c.id, *COMPARED).where(*own, among(conn, items.c.key, {f.key for f in found}))
+        select(items.c.id, *COMPARED).where(
+            *listing.own_items, among(conn, items.c.key, {f.key for f in found})
+        )
     ).all()
     return merge(conn, pipeline, listing, [(file, origin) for file in found], rows)
 
@@ -175,10 +177,13 @@ def _other_documents(conn: Connection, rows: Sequence[Row]) -> set[int]:
     if not (rows := [row for row in rows if row.output]):
         return set()
     # A run that was killed may have deleted a file without recording it.
-    begun = (todos.c.tried_at.is_not(None), todos.c.target.is_(None), todos.c.needs_person.is_not(True))
-    deleting = select(items.c.key, todos.c.version).join_from(todos, items, items.c.id == todos.c.item_id)
-    any_pipeline = todos.c.pipeline_id.in_(select(pipelines.c.id))
-    deleted = set(map(tuple, conn.execute(deleting.where(any_pipeline, *begun))))
+    deleting = (
+        select(items.c.key, todos.c.version)
+        .join_from(todos, items, items.c.id == todos.c.item_id)
+        .where(todos.c.pipeline_id.in_(select(pipelines.c.id)))
+        .where(todos.c.tried_at.is_not(None), todos.c.target.is_(None), todos.c.needs_person.is_not(True))
+    )
+    deleted = set(map(tuple, conn.execute(deleting)))
     makers = makers_of(conn, [row.key for row in rows if row.moved_to])
 
     def is_another(row: Row) -> bool:
@@ -217,11 +222,20 @@ def _update(
     history, new, others = [], 0, _other_documents(conn, rows)
     adopted, replaced = {}, {}
     for (row, file, origin), lane in zip(changed, lanes, strict=True):
-        values = {"version": file.version, "size": file.size, "modified_at": file.modified}
-        # Its size may now give it another lane, which the next claim finds.
-        values |= {"lane_id": NO_LANE, "share": listing.definition.share_of(file.key)}
-        queued = {"queued_at": listing.started_at, "lane_id": lane}
-        queued |= {"interval_start": origin.interval_start, "interval_end": origin.interval_end}
+        values = {
+            "version": file.version,
+            "size": file.size,
+            "modified_at": file.modified,
+            # Its size may now give it another lane, which the next claim finds.
+            "lane_id": NO_LANE,
+            "share": listing.definition.share_of(file.key),
+        }
+        queued = {
+            "queued_at": listing.started_at,
+            "lane_id": lane,
+            "interval_start": origin.interval_start,
+            "interval_end": origin.interval_end,
+        }
         if _counts_as_done(pipeline, listing, row, file):
             adopted[row.id] = values | queued
             continue
@@ -235,8 +249,9 @@ def _update(
         if source.reruns_overwrites and (row.version != file.version or row.tidied_at):
             values["result_number"] = None  # Its result describes what is no longer there, and is withdrawn.
         if source.results_of:
-            values["priority"] = inherited_priority(row, origin.priority)
-            values["earlier_uploads"] = origin.earlier_uploads
+            values.update(
+                priority=inherited_priority(row, origin.priority), earlier_uploads=origin.earlier_uploads
+            )
         elif row.id in others:
             values["earlier_uploads"] = (row.earlier_uploads or 0) + 1
         kind = "returned" if row.version == file.version else "overwritten"
@@ -252,9 +267,10 @@ def _update(
 def _spans(conn: Connection, batch_ids: list[int]) -> dict[int, list[tuple[datetime, datetime | None]]]:
     """When each batch's executions were sent, and ended."""
     spans = defaultdict(list)
-    sent = (among(conn, executions.c.batch_id, batch_ids), executions.c.sent_at.is_not(None))
-    query = select(executions.c.batch_id, executions.c.sent_at, executions.c.ended_at).where(*sent)
-    for row in conn.execute(query) if batch_ids else ():
+    sent = select(executions.c.batch_id, executions.c.sent_at, executions.c.ended_at).where(
+        among(conn, executions.c.batch_id, batch_ids), executions.c.sent_at.is_not(None)
+    )
+    for row in conn.execute(sent) if batch_ids else ():
         spans[row.batch_id].append((row.sent_at, row.ended_at))
     return spans
 

@@ -20,9 +20,9 @@ from sqlalchemy.sql.expression import ColumnElement, CompoundSelect
 
 from batchmap.chunks import chunks
 from batchmap.host import Consumers, HandOff
-from batchmap.ledger.db.database import NotFound, Row, count_rows
+from batchmap.ledger.db.database import NotFound, Row, count_rows, rows_where, update_where, values_where
 from batchmap.ledger.db.dialects import among, inline
-from batchmap.ledger.db.rows import as_run, find_run, known_pipeline, lock_pipeline, record_run
+from batchmap.ledger.db.rows import as_run, find_run, id_of, known_pipeline, lock_pipeline, record_run
 from batchmap.ledger.db.schema import UNCREDITED, Utc, batches, events, executions, items, pipelines, runs
 from batchmap.ledger.db.seeking import latest_of_each_dag, latest_runs_of
 from batchmap.model import PATIENCE, Fate, Run
@@ -58,11 +58,16 @@ class Debt(NamedTuple):
 
 def debts(conn: Connection, name: str | None) -> list[Debt]:
     """The DAG runs that owe a hand-off. With no name, those of every pipeline."""
-    query = select(runs, pipelines.c.name.label("pipeline")).join(pipelines)
-    owing = (runs.c.hand_off.is_not(None), runs.c.dag_id != "", pipelines.c.name == name if name else true())
+    owing = (
+        select(runs, pipelines.c.name.label("pipeline"))
+        .join(pipelines)
+        .where(
+            runs.c.hand_off.is_not(None), runs.c.dag_id != "", pipelines.c.name == name if name else true()
+        )
+    )
     return [
         Debt(row.pipeline, row.id, as_run(row), row.consumers, row.hand_off, row.collected_at)
-        for row in conn.execute(query.where(*owing))
+        for row in conn.execute(owing)
     ]
 
 
@@ -86,7 +91,7 @@ def record_hand_off(conn: Connection, debt: Debt, standing: HandOff) -> None:
     if standing is HandOff.RECEIVED or has_ended_empty:
         _close(conn, pipeline, [row.id])
     else:
-        conn.execute(runs.update().where(runs.c.id == row.id).values(hand_off=standing))
+        update_where(conn, runs, runs.c.id == row.id, hand_off=standing)
 
 
 def owe(conn: Connection, name: str, run: Run, consumers: Consumers) -> None:
@@ -107,14 +112,12 @@ def uncollected_before_debts(conn: Connection, name: str, run: Run) -> list[Run]
 
     They are from before the ledger recorded hand-offs, so there are none once any run of the DAG has owed one.
     """
-    pipeline = select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
-    own = latest_runs_of(pipeline, dag_id=run.dag_id)
+    own = latest_runs_of(id_of(name), dag_id=run.dag_id)
     # Behind a CASE, PostgreSQL cannot take it to be rare, and so stops at the first that it finds.
     if conn.execute(own.where(case((runs.c.consumers.is_(None), false()), else_=true())).limit(1)).first():
         return []
     did_work = exists().where(batches.c.run_id == runs.c.id, batches.c.done > 0)
-    query = own.where(runs.c.collected_at.is_(None), did_work).limit(_OLD_RUNS)
-    rows = conn.execute(query).all()
+    rows = conn.execute(own.where(runs.c.collected_at.is_(None), did_work).limit(_OLD_RUNS)).all()
     made = results_by_run(conn, [row.id for row in rows], items.c.tidied_at)
     return [Run(row.name, row.dag_id) for row in rows if not any(each.tidied_at for each in made[row.id])]
 
@@ -132,9 +135,9 @@ def collect(
     run_row = record_run(conn, pipeline, run, collected_at=pipeline.now, **owed)
     credit_late_results(conn, pipeline, run_row)
     if consumers:
-        _credit(conn, _overtaking(conn, pipeline, run_row), UNCREDITED)
+        credit(conn, _overtaking(conn, pipeline, run_row), UNCREDITED)
     if most is not None:
-        _credit(conn, _in_excess(conn, run_row, most), UNCREDITED)
+        credit(conn, _in_excess(conn, run_row, most), UNCREDITED)
 
 
 def credit_late_results(conn: Connection, pipeline: Row, run_row: int) -> None:
@@ -144,14 +147,12 @@ def credit_late_results(conn: Connection, pipeline: Row, run_row: int) -> None:
     # A consumer that failed is not given the same again, unless the DAG no longer has any.
     if taken := [
         row.id
-        for row in conn.execute(select(runs).where(*ended, runs.c.id != run_row))
+        for row in rows_where(conn, runs, *ended, runs.c.id != run_row)
         if _may_take(heir, row) and (row.hand_off == HandOff.STRANDED or not heir.consumers)
     ]:
-        _credit(conn, launches_of(conn, taken), run_row)
+        credit(conn, launches_of(conn, taken), run_row)
         _close(conn, pipeline, taken)
-    late = select(executions.c.token, runs.c.id, runs.c.dag_id, runs.c.consumers).select_from(_LAUNCHES)
-    late = late.where(executions.c.credited_to == UNCREDITED, executions.c.pipeline_id == pipeline.id)
-    _credit(conn, [row.token for row in conn.execute(late).all() if _may_take(heir, row)], run_row)
+    credit(conn, [row.token for row in _late(conn, pipeline.id) if _may_take(heir, row)], run_row)
 
 
 def handed_on(conn: Connection, name: str, run: Run) -> dict[int, Finished]:
@@ -167,13 +168,16 @@ def lengths_handed_on(conn: Connection, name: str, run: Run) -> dict[int, int]:
 
 def one_handed_on(conn: Connection, name: str, run: Run, item: int | tuple[str, str]) -> Finished | None:
     """The result of one item, by its id or its scope and key. None if that is not among the run's."""
-    pipeline = select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
     its = (
         [items.c.id == item] if isinstance(item, int) else [items.c.scope == item[0], items.c.key == item[1]]
     )
     credited = events.c.token.in_(_credited(conn, [_row_of(conn, name, run)], executions.c.token))
-    query = select(*_FINISHED).select_from(_RESULTS).where(items.c.pipeline_id == pipeline, *its, credited)
-    row = conn.execute(query.where(_IS_DONE, ~_IS_SUPERSEDED)).first()
+    row = conn.execute(
+        select(*_FINISHED)
+        .select_from(_RESULTS)
+        .where(items.c.pipeline_id == id_of(name), *its, credited)
+        .where(_IS_DONE, ~_IS_SUPERSEDED)
+    ).first()
     return row and _as_finished(row)
 
 
@@ -199,38 +203,43 @@ def results_by_run(conn: Connection, run_rows: Sequence[int], *columns: Any) -> 
     return found
 
 
-def keep_for_run(conn: Connection, run_row: int) -> None:
-    """Call it before a run is reprocessed, so that what it has yet to hand on stays among its results."""
-    _credit(conn, launches_of(conn, [run_row]), run_row)
-
-
 def unreceived(conn: Connection, pipeline_id: int, item_ids: Collection[int]) -> set[int]:
     """Those of the done items whose latest result the tasks after `finished` have yet to receive."""
     if not (tokens := owed_launches(conn, pipeline_id)):
         return set()
     own = among(conn, events.c.item_id, item_ids), among(conn, events.c.token, tokens)
-    return set(conn.scalars(select(events.c.item_id).where(*own, _IS_DONE, ~_IS_SUPERSEDED)))
+    return set(values_where(conn, events.c.item_id, *own, _IS_DONE, ~_IS_SUPERSEDED))
 
 
 def owed_launches(conn: Connection, pipeline_id: int) -> dict[str, list[int]]:
     """By token, the item ids of each execution whose results have yet to be received."""
-    owing = select(runs.c.id).where(runs.c.pipeline_id == pipeline_id, runs.c.hand_off.is_not(None))
-    late = executions.c.credited_to == UNCREDITED, executions.c.pipeline_id == pipeline_id
-    query = select(executions.c.token, executions.c.members).select_from(_LAUNCHES)
-    rows = conn.execute(query.where(*late, runs.c.consumers.is_not(None)))
-    return {row.token: row.members for row in rows} | launches_of(conn, conn.scalars(owing).all())
+    owing = values_where(conn, runs.c.id, runs.c.pipeline_id == pipeline_id, runs.c.hand_off.is_not(None))
+    late = {row.token: row.members for row in _late(conn, pipeline_id) if row.consumers is not None}
+    return late | launches_of(conn, owing)
 
 
 def launches_of(conn: Connection, run_rows: Sequence[int]) -> dict[str, list[int]]:
     """By token, the item ids of each execution that is credited to these runs."""
-    rows = conn.execute(_credited(conn, run_rows, executions.c.token, executions.c.members))
-    return {row.token: row.members for row in rows}
+    return dict(map(tuple, conn.execute(_credited(conn, run_rows, executions.c.token, executions.c.members))))
 
 
 def latest_results(conn: Connection, launches: Mapping[str, list[int]], *columns: Any) -> Sequence[Row]:
     """What the executions finished, in that order, without what has since been finished again."""
-    query = select(events.c.token, *columns).select_from(_RESULTS)
-    return conn.execute(query.where(*_done_by(conn, launches), ~_IS_SUPERSEDED).order_by(events.c.id)).all()
+    return conn.execute(
+        select(events.c.token, *columns)
+        .select_from(_RESULTS)
+        .where(*_done_by(conn, launches), ~_IS_SUPERSEDED)
+        .order_by(events.c.id)
+    ).all()
+
+
+def _late(conn: Connection, pipeline_id: int) -> Sequence[Row]:
+    """The executions whose results no run has taken yet, each with its own run."""
+    return conn.execute(
+        select(executions.c.token, executions.c.members, runs.c.id, runs.c.dag_id, runs.c.consumers)
+        .select_from(_LAUNCHES)
+        .where(executions.c.credited_to == UNCREDITED, executions.c.pipeline_id == pipeline_id)
+    ).all()
 
 
 def _credited(conn: Connection, run_rows: Sequence[int], *columns: Any) -> CompoundSelect[Any]:
@@ -259,11 +268,11 @@ def _as_finished(row: Row) -> Finished:
 def _overtaking(conn: Connection, pipeline: Row, run_row: int) -> set[str]:
     """The run's executions that redid a file whose older result another run's consumer may still be writing."""
     live = (runs.c.pipeline_id == pipeline.id, runs.c.hand_off == HandOff.OWED, runs.c.id != run_row)
-    rows = conn.execute(select(runs).where(*live, runs.c.collected_at.is_not(None)))
+    rows = rows_where(conn, runs, *live, runs.c.collected_at.is_not(None))
     loading = [row.id for row in rows if any(each is not None for each in row.consumers.values())]
     if not (loading and (launches := launches_of(conn, loading))):
         return set()
-    older = set(conn.scalars(select(events.c.item_id).where(*_done_by(conn, launches))))
+    older = set(values_where(conn, events.c.item_id, *_done_by(conn, launches)))
     own = latest_results(conn, launches_of(conn, [run_row]), events.c.item_id)
     return {row.token for row in own if row.item_id in older}
 
@@ -297,16 +306,12 @@ def _may_take(heir: Row, run: Row) -> bool:
     return bool(heir.dag_id and heir.hand_off and is_alike)
 
 
-def _credit(conn: Connection, tokens: Collection[str], run_row: int) -> None:
+def credit(conn: Connection, tokens: Collection[str], run_row: int) -> None:
     if tokens:
-        conn.execute(
-            executions.update().where(among(conn, executions.c.token, tokens)).values(credited_to=run_row)
-        )
+        update_where(conn, executions, among(conn, executions.c.token, tokens), credited_to=run_row)
 
 
 def _close(conn: Connection, pipeline: Row, run_rows: Sequence[int]) -> None:
     """The runs owe nothing, and what their jobs still finish counts for a later run."""
     collected = func.coalesce(runs.c.collected_at, literal(pipeline.now, Utc))
-    conn.execute(
-        runs.update().where(among(conn, runs.c.id, run_rows)).values(hand_off=None, collected_at=collected)
-    )
+    update_where(conn, runs, among(conn, runs.c.id, run_rows), hand_off=None, collected_at=collected)

@@ -8,17 +8,15 @@ from sqlalchemy import select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement
 
-from batchmap.ledger.db.database import Row
+from batchmap.ledger.db.database import Row, rows_where, update_where
 from batchmap.ledger.db.dialects import among
 from batchmap.ledger.db.rows import Event, add_events, for_reason, in_doubt, update_items
 from batchmap.ledger.db.schema import items, lanes, routes, todos
 from batchmap.model import Doubt, Reason, State
 
-HEALTHY = {"streak": None, "broken_since": None, "stall": None}
-
 
 def route_rows(conn: Connection, pipeline: Row) -> dict[str, Row]:
-    return {row.name: row for row in conn.execute(select(routes).where(routes.c.pipeline_id == pipeline.id))}
+    return {row.name: row for row in rows_where(conn, routes, routes.c.pipeline_id == pipeline.id)}
 
 
 def is_troubled(route: Row) -> bool:
@@ -44,7 +42,7 @@ def forget_other_routes(conn: Connection, pipeline: Row, names: Collection[str])
     for route in route_rows(conn, pipeline).values():
         if route.name not in names:
             end_outage(conn, pipeline, route)
-            update_route(conn, route, **HEALTHY)
+            update_route(conn, route, streak=None, broken_since=None, stall=None)
 
 
 def trust_exit_codes(conn: Connection, pipeline: Row, names: Collection[str]) -> None:
@@ -52,9 +50,10 @@ def trust_exit_codes(conn: Connection, pipeline: Row, names: Collection[str]) ->
     if names:
         elsewhere = select(lanes.c.id).where(lanes.c.pipeline_id == pipeline.id, lanes.c.route.not_in(names))
         unproven = (*in_doubt(pipeline, Doubt.UNPROVEN), items.c.lane_id.not_in(elsewhere))
-        theirs = todos.c.item_id.in_(select(items.c.id).where(*unproven))
-        conn.execute(todos.update().where(theirs).values(since=pipeline.now))
-        conn.execute(items.update().where(*unproven).values(doubt=None))
+        update_where(
+            conn, todos, todos.c.item_id.in_(select(items.c.id).where(*unproven)), since=pipeline.now
+        )
+        update_where(conn, items, *unproven, doubt=None)
 
 
 def begin_outage(conn: Connection, pipeline: Row, streak: Collection[int]) -> None:

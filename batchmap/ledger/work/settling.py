@@ -79,9 +79,8 @@ def settle(
     verdicts = [each._replace(error=storable(each.error)) if each.error else each for each in verdicts]
     route = route_row(conn, pipeline, job_of(launch.route))
     if last_success := max((n for n, each in enumerate(verdicts, 1) if each.fate is Fate.DONE), default=0):
-        end_outage(
-            conn, pipeline, route
-        )  # Before the rows are read, since it may give them their attempts back.
+        # Before the rows are read, since it may give them their attempts back.
+        end_outage(conn, pipeline, route)
     held = [
         (row, Standing._make(row[1 : 1 + len(Standing._fields)]), verdict)
         for row, verdict in zip(load_items(conn, launch.members, *_COLUMNS), verdicts, strict=True)
@@ -119,8 +118,13 @@ def settle(
     conn.execute(UPDATE_BATCH, progress | {"batch": launch.batch_id})
     # A job that succeeded can still have something to say, such as that a result was too large.
     remark = next((each.error for each in verdicts if each.fate is Fate.DONE and each.error), None)
-    ending = {"ended_at": pipeline.now, "outcome": outcome, "error": error or remark}
-    ending |= {"finished_at": finished_at, "credited_to": UNCREDITED if launch.collected_at else None}
+    ending = {
+        "ended_at": pipeline.now,
+        "outcome": outcome,
+        "error": error or remark,
+        "finished_at": finished_at,
+        "credited_to": UNCREDITED if launch.collected_at else None,
+    }
     conn.execute(_END_LAUNCH, ending | {"launch": execution.token})
     return True
 

@@ -10,12 +10,12 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Self
 
-from sqlalchemy import func, select
+from sqlalchemy import Column, func, select
 from sqlalchemy.engine import Connection
 
 from batchmap.errors import ConfigError, Unavailable
-from batchmap.ledger.db.database import Database, count_rows
-from batchmap.ledger.db.dialects import among, clock
+from batchmap.ledger.db.database import Database, Row, count_rows
+from batchmap.ledger.db.dialects import NOW, among, clock
 from batchmap.ledger.db.life_locks import FileLock, TransactionLock
 from batchmap.ledger.db.schema import executions, staging
 from batchmap.storage.place import Entry
@@ -26,8 +26,6 @@ _WRITE = """INSERT INTO batchmap_staging (token, name, data, written_at)
 VALUES ({0}, {1}, {2}, (SELECT {now} FROM batchmap_executions WHERE token = {0} AND ended_at IS NULL {lock}))
 ON CONFLICT (token, name) DO {action}"""
 _REPLACE = "UPDATE SET data = excluded.data, written_at = excluded.written_at"
-_ON_SQLITE = {"now": "strftime('%Y-%m-%d %H:%M:%f000', 'now')", "lock": ""}
-_ON_POSTGRES = {"now": "clock_timestamp()", "lock": "FOR SHARE"}
 
 
 class LedgerStaging:
@@ -49,30 +47,30 @@ class LedgerStaging:
         return twin
 
     def read(self, uri: str) -> bytes | None:
-        query = select(staging.c.data).where(*_at(uri))
-        data = self._run(uri.rpartition("/")[0], lambda conn: conn.execute(query).scalar())
-        return None if data is None else bytes(data)
+        row = self._row(uri, staging.c.data)
+        return None if row is None else bytes(row.data)
 
     def write(self, uri: str, data: bytes, *, create_only: bool = False) -> None:
         folder, _, name = uri.rpartition("/")
-
         token, action = _token(folder), "NOTHING" if create_only else _REPLACE
         try:
             if self._database.file:
-                statement = _WRITE.format("?1", "?2", "?3", action=action, **_ON_SQLITE)
+                statement = _WRITE.format("?1", "?2", "?3", action=action, now=NOW["sqlite"], lock="")
                 self._patiently(
                     self._database._persistently, partial(self._on_sqlite, statement, token, name, data)
                 )
             else:  # A message of several statements takes no parameters.
                 literals = (_literal(token), _literal(name), f"decode('{data.hex()}', 'hex')")
-                self._run(folder, _WRITE.format(*literals, action=action, **_ON_POSTGRES), writes=True)
+                statement = _WRITE.format(*literals, action=action, now=NOW["postgresql"], lock="FOR SHARE")
+                self._run(folder, statement, writes=True)
         except ConfigError:
             live = (executions.c.token == token, executions.c.ended_at.is_(None))
             if self._run(folder, lambda conn: count_rows(conn, executions, *live)):
                 raise
             if not create_only:
-                problem = "The batch was settled while this task worked on it, so the task has stopped."
-                raise ConfigError(problem) from None
+                raise ConfigError(
+                    "The batch was settled while this task worked on it, so the task has stopped."
+                ) from None
 
     def names(self, folder: str) -> dict[str, Entry]:
         query = select(staging.c.name, staging.c.written_at, func.length(staging.c.data))
@@ -93,12 +91,8 @@ class LedgerStaging:
             FileLock(self._database.file, _token(folder)).remove()
 
     def age(self, uri: str) -> float | None:
-        def read(conn: Connection) -> float | None:
-            row = conn.execute(select(staging.c.written_at, clock(conn)).where(*_at(uri))).first()
-            return None if row is None else (row.now - row.written_at).total_seconds()
-
-        age: float | None = self._run(uri.rpartition("/")[0], read)
-        return age
+        row = self._row(uri, staging.c.written_at)
+        return None if row is None else (row.now - row.written_at).total_seconds()
 
     def hold_lock(self, token: str) -> None:
         self._database._persistently((lock := self._new_lock(token)).hold)
@@ -110,6 +104,12 @@ class LedgerStaging:
 
     def is_locked(self, token: str) -> bool:
         return self._database._persistently(self._new_lock(token).is_held)
+
+    def _row(self, uri: str, column: Column[Any]) -> Row | None:
+        """The file's column, and the time as `now`."""
+        folder, _, name = uri.rpartition("/")
+        query = select(column).filter_by(token=_token(folder), name=name)
+        return self._run(folder, lambda conn: conn.execute(query.add_columns(clock(conn))).first())
 
     def _on_sqlite(self, statement: str, *values: object) -> None:
         """As its own transaction and straight to the driver, which takes a third of the time."""
@@ -149,8 +149,3 @@ def _literal(text: str) -> str:
 
 def _token(folder: str) -> str:
     return folder.rpartition("/")[2]
-
-
-def _at(uri: str) -> tuple[Any, Any]:
-    folder, _, name = uri.rpartition("/")
-    return staging.c.token == _token(folder), staging.c.name == name

@@ -16,7 +16,7 @@ from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import Select
 
 from batchmap.errors import BatchmapError, Unavailable
-from batchmap.ledger.db.database import Row
+from batchmap.ledger.db.database import Row, rows_where, update_where, values_where
 from batchmap.ledger.db.dialects import among, update_many
 from batchmap.ledger.db.rows import (
     IS_CURRENT,
@@ -116,7 +116,7 @@ def outlook(conn: Connection, name: str, run: Run) -> TidyingOutlook | None:
         return None
     done = conn.execute(select(func.sum(batches.c.done)).where(batches.c.run_id == row.id)).scalar()
     held = select(todos.c.run_id).where(todos.c.pipeline_id == pipeline.id, is_held(pipeline))
-    holders = conn.execute(select(runs).where(runs.c.id.in_(held))).all()
+    holders = rows_where(conn, runs, runs.c.id.in_(held))
     return TidyingOutlook(pipeline.now, int(done or 0), {each.id: as_run(each) for each in holders})
 
 
@@ -125,9 +125,12 @@ def scan(conn: Connection, turn: Round) -> bool:
     pipeline = lock_pipeline(conn, turn.pipeline)
     if pipeline.tidy_scan is None or not _may_tidy(pipeline, turn):
         return False
-    later = (items.c.pipeline_id == pipeline.id, items.c.scope == "", items.c.key > pipeline.tidy_scan)
-    query = select(items.c.id, items.c.key, items.c.version, MAY_BE_TIDIED.label("may")).where(*later)
-    rows = conn.execute(query.order_by(items.c.key).limit(_ITEMS_A_SCAN)).all()
+    rows = conn.execute(
+        select(items.c.id, items.c.key, items.c.version, MAY_BE_TIDIED.label("may"))
+        .where(items.c.pipeline_id == pipeline.id, items.c.scope == "", items.c.key > pipeline.tidy_scan)
+        .order_by(items.c.key)
+        .limit(_ITEMS_A_SCAN)
+    ).all()
     add_todos(
         conn, pipeline, [row.id for row in rows if row.may and turn.source.selects(row.key, row.version, "")]
     )
@@ -145,10 +148,8 @@ def take(
         return None
     if not (rows := conn.execute(_next_todos(pipeline, turn, run, again, after).limit(most)).all()):
         return None
-    due, files = (
-        due_at(conn, pipeline, source),
-        {row.id: File(row.key, row.version, row.done_at) for row in rows},
-    )
+    due = due_at(conn, pipeline, source)
+    files = {row.id: File(row.key, row.version, row.done_at) for row in rows}
     # What today's DAG asks for.
     asked_for = {
         row.id
@@ -169,8 +170,9 @@ def take(
         is_wanted = ((row.wanted or row.replaced) and row.target == target_key) if again else row.wanted
         if is_wanted and row.id in asked_for and not hold:
             handout.wanted.append(chore)
-            made = {output: each.name for each in readers for output in each.outputs.get(files[row.id], ())}
-            handout.outputs[row.id] = made
+            handout.outputs[row.id] = {
+                output: each.name for each in readers for output in each.outputs.get(files[row.id], ())
+            }
             changes[row.id] = held | begun | {"target": target_key}
         elif again:  # What its last try did is undone, and then it waits like the others.
             handout.abandoned.append(chore._replace(target=row.target))
@@ -188,7 +190,7 @@ def take(
 def tidied_outputs(conn: Connection, outputs: Collection[str]) -> set[str]:
     """The outputs that a later pipeline has moved or deleted since they were made. Of a folder, any one file."""
     makers, found = makers_of(conn, outputs), set()
-    for pipeline_id in conn.scalars(select(pipelines.c.id).where(pipelines.c.source.is_not(None))).all():
+    for pipeline_id in values_where(conn, pipelines.c.id, pipelines.c.source.is_not(None)):
         ids = files_beside(conn, pipeline_id, outputs, items.c.tidied_at.is_not(None))
         for row in load_items(conn, ids, items.c.key, items.c.tidied_at):
             found |= {
@@ -202,11 +204,9 @@ def tidied_outputs(conn: Connection, outputs: Collection[str]) -> set[str]:
 def record(conn: Connection, turn: Round, endings: Sequence[ChoreEnding]) -> None:
     """Store what became of the chores."""
     pipeline = known_pipeline(conn, turn.pipeline)
-    query = select(todos.c.id, todos.c.item_id, todos.c.since)
     # Another run may have finished some, and this transaction may be a repeat.
     rows = {
-        row.id: row
-        for row in conn.execute(query.where(among(conn, todos.c.id, [e.chore.id for e in endings])))
+        row.id: row for row in rows_where(conn, todos, among(conn, todos.c.id, [e.chore.id for e in endings]))
     }
     give_up_before = pipeline.now - PATIENCE - timedelta(seconds=turn.source.delete_after or 0)
     by_kind: dict[str, list[ChoreEnding]] = defaultdict(list)
@@ -225,7 +225,7 @@ def record(conn: Connection, turn: Round, endings: Sequence[ChoreEnding]) -> Non
         if reader.name == turn.pipeline or any(reader.rows_of(names).values()) or reader.archived_as(names):
             _note_gone(conn, lock_pipeline(conn, reader.name), reader, gone)
     # Read again under the lock, so that of two runs at one to-do only the first adds an event.
-    still_there = set(conn.scalars(select(todos.c.id).where(among(conn, todos.c.id, rows))))
+    still_there = set(values_where(conn, todos.c.id, among(conn, todos.c.id, rows)))
     history = [
         Event(rows[each.chore.id].item_id, kind, each.chore.version, each.chore.size, detail=each.moved_to)
         for kind in ("moved", "deleted", "missed")
@@ -243,18 +243,22 @@ def record(conn: Connection, turn: Round, endings: Sequence[ChoreEnding]) -> Non
     counts = {
         kind: runs.c[kind] + sum(event.kind == kind for event in history) for kind in ("moved", "deleted")
     }
-    own_run = runs.update().filter_by(pipeline_id=pipeline.id, name=turn.run.id, dag_id=turn.run.dag_id)
-    conn.execute(own_run.values(counts))
+    conn.execute(
+        runs.update()
+        .filter_by(pipeline_id=pipeline.id, name=turn.run.id, dag_id=turn.run.dag_id)
+        .values(counts)
+    )
 
 
 def _next_todos(
     pipeline: Row, turn: Round, run: Row, again: bool, after: tuple[datetime, int] | None
 ) -> Select[Any]:
-    replaced = (items.c.version != todos.c.version).label("replaced")
-    query = select(todos, items.c.key, _IS_WANTED.label("wanted"), replaced).where(
-        items.c.id == todos.c.item_id, todos.c.pipeline_id == pipeline.id
+    query = (
+        select(todos, items.c.key, _IS_WANTED.label("wanted"))
+        .add_columns((items.c.version != todos.c.version).label("replaced"))
+        .where(items.c.id == todos.c.item_id, todos.c.pipeline_id == pipeline.id)
+        .order_by(todos.c.tried_at, todos.c.since, todos.c.id)
     )
-    query = query.order_by(todos.c.tried_at, todos.c.since, todos.c.id)
     if again:
         is_free = or_(~is_held(pipeline), todos.c.run_id.in_([run.id, *turn.ended]))
         return query.where(todos.c.tried_at < turn.started_at, is_free)
@@ -284,16 +288,15 @@ def _note_gone(conn: Connection, pipeline: Row, reader: Reader, gone: Mapping[Fi
     # With its input deleted, the next upload must not replace that.
     orphaned = [row.id for row, file in same if row.output and not gone[file] and row.id not in moved_to]
     one_more = func.coalesce(items.c.earlier_uploads, 0) + 1
-    conn.execute(items.update().where(among(conn, items.c.id, orphaned)).values(earlier_uploads=one_more))
+    update_where(conn, items, among(conn, items.c.id, orphaned), earlier_uploads=one_more)
     review(conn, pipeline, SourceSpec.from_json(pipeline.source).companions, [row.id for row, _ in had])
 
 
 def _left_for_later(ending: ChoreEnding) -> dict[str, object]:
     if error := ending.error:
         return {"error": storable(str(error)), "needs_person": not isinstance(error, Unavailable | Retained)}
-    return (
-        {} if ending.chore.resumed else {"tried_at": None}
-    )  # It did nothing, so there is nothing to resume.
+    # A first try that did nothing leaves nothing to resume.
+    return {} if ending.chore.resumed else {"tried_at": None}
 
 
 def _may_tidy(pipeline: Row, turn: Round) -> bool:
