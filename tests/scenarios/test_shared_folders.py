@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from batchmap import Files, InTask, Items, Pipeline
-from batchmap.host import Host
+from batchmap.host import HandOff, Host
+from batchmap.ledger.work import results
+from batchmap.model import Run
 from tests.support.ageing import age
 from tests.support.days import OnDay
 from tests.support.places import Folders, size_of
@@ -165,3 +167,24 @@ def test_a_folder_that_was_not_mounted_is_tidied_when_it_is_back(place, ledger_u
     (tmp_path / "away").rename(f"{place.inbox}/disk")
     assert pipeline.run().done == 0
     assert place.contents(place.inbox) == {}
+
+
+def test_every_file_of_a_folder_output_stays_until_it_is_handed_on(place, ledger_url, ledger, tmp_path):
+    def split(item):
+        for name in "xyz":
+            (item.out / name).write_text(name)
+
+    fill(place, "a.mp4")
+    runner, parts = InTask(split, output=f"{tmp_path}/parts/{{stem}}/"), tmp_path / "parts/a"
+    steps = Pipeline("split", source=Files(place.inbox), runner=runner, ledger=ledger_url).steps()
+    run, consumers = Run("first", "dag"), {"finished": None, "load": ["finished"]}
+    steps.discover(run)
+    steps.see_through(steps.claim(run, consumers=consumers))
+    steps.collect(run, consumers)
+    later = reading(ledger_url, Files(f"{tmp_path}/parts/*/[xyz]", move_to=place.archive))
+    assert later.run().done == 3
+    assert [(parts / name).exists() for name in "xyz"] == [True] * 3
+    (debt,) = ledger.read(results.debts, "split")
+    ledger.write(results.record_hand_off, debt, HandOff.RECEIVED)
+    later.run()
+    assert len(place.contents(place.archive)) == 3

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from sqlalchemy import select
 from sqlalchemy.engine import Connection
 
-from batchmap.ledger.db.database import Row
+from batchmap.ledger.db.database import Row, rows_where
 from batchmap.ledger.db.dialects import among
-from batchmap.ledger.db.rows import MAY_BE_TIDIED, load_items, makers_of, with_keys
+from batchmap.ledger.db.rows import MAY_BE_TIDIED, item_columns, load_items, makers_of, with_keys
 from batchmap.ledger.db.schema import items, periods, pipelines, sources
 from batchmap.ledger.work.companions import borrowed_by, files_beside, was_served
 from batchmap.ledger.work.results import unreceived
@@ -28,11 +28,10 @@ from batchmap.storage.paths import is_same_file, spellings_below
 # How long a file that ran with a borrowed companion is kept for its own to arrive.
 _TIME_FOR_A_COMPANION = timedelta(days=1)
 _UNFINISHED = (State.PENDING, State.RUNNING, State.FAILED)
-_NAMES = (
+_COLUMNS = item_columns(
     "key scope version claimed_version state reason updated_at tidied_at doubt served size output moved_to "
     "result_number"
 )
-_COLUMNS = [items.c[name] for name in _NAMES.split()]
 
 
 class File(NamedTuple):
@@ -58,27 +57,32 @@ def holds_of(
     conn: Connection, readers: list[Reader], pipeline: Row, source: SourceSpec, files: Collection[File]
 ) -> dict[File, Hold]:
     """As `who_needs`. Each reader then knows its `outputs`."""
-    holds: dict[File, Hold] = {}
-    for reader in readers:
-        for file, need in reader.needs(files, source, is_tidier=reader.name == pipeline.name):
-            if file not in holds or holds[file].need in NO_TROUBLE:
-                holds[file] = Hold(need, reader.name)
-    # An earlier stage may have yet to hand the file on as its output.
+    found = [
+        (file, Hold(need, reader.name))
+        for reader in readers
+        for file, need in reader.needs(files, source, is_tidier=reader.name == pipeline.name)
+    ]
     makers = makers_of(conn, [file.key for file in files])
     for reader in readers:
-        for file in reader.unreceived_outputs(files, makers):
-            holds.setdefault(file, Hold(Need.HAND_OFF, reader.name))
+        # An earlier stage may have yet to hand the file on as its output.
+        made = reader.makers_of(files, makers)
+        found += [(file, Hold(Need.HAND_OFF, reader.name)) for file in reader.unreceived_among(made)]
         if any(other.follows(reader) for other in readers):
-            for file, name in _awaited_by(readers, reader, reader.behind(files, makers), {reader.name}):
-                if file not in holds or holds[file].need in NO_TROUBLE:
-                    holds[file] = Hold(Need.WORK, name)
+            inputs = [
+                (file, row) for file, rows in reader.rows_of(reader.names_of(files)).items() for row in rows
+            ]
+            found += _awaited_by(readers, reader, inputs + made, {reader.name})
+    holds: dict[File, Hold] = {}
+    for file, hold in found:
+        if file not in holds or holds[file].need in NO_TROUBLE:
+            holds[file] = hold
     return holds
 
 
 def _awaited_by(
     readers: list[Reader], maker: Reader, made: list[tuple[File, Row]], seen: set[str]
-) -> Iterator[tuple[File, str]]:
-    """The files whose results a later stage has yet to do or skip, at any distance, with that stage's name."""
+) -> Iterator[tuple[File, Hold]]:
+    """The files whose results a later stage has yet to do or skip, at any distance."""
     made = [(file, row) for file, row in made if row.result_number is not None]
     for follower in (each for each in readers if made and each.follows(maker) and each.name not in seen):
         its, onward = follower.items_like([row for _, row in made]), []
@@ -92,14 +96,14 @@ def _awaited_by(
             ):
                 onward.append((file, own))
             else:
-                yield file, follower.name
+                yield file, Hold(Need.WORK, follower.name)
         yield from _awaited_by(readers, follower, onward, seen | {follower.name})
 
 
 def readers_of(conn: Connection, now: datetime, beside: Mapping[str, SourceSpec]) -> list[Reader]:
     """Every pipeline of the ledger in the order of their ids, and then those of `beside` that have not run."""
     used: dict[int, list[Row]] = defaultdict(list)
-    for row in conn.execute(select(sources).where(sources.c.used_at > now - PATIENCE)):
+    for row in rows_where(conn, sources, sources.c.used_at > now - PATIENCE):
         used[row.pipeline_id].append(row)
     rows = {row.name: row for row in conn.execute(select(pipelines).order_by(pipelines.c.id))}
     return [
@@ -116,7 +120,7 @@ class Reader:
     ) -> None:
         """`used` has the rows of its recent sources, and `today` is its source in the DAG, if that is known."""
         self._conn, self._now, self._used, self._today = conn, now, used, today
-        self.name, self._row = name, row
+        self.name, self._row, self._id = name, row, row and row.id
         # What it made from each file that it was asked about, and which is to outlast that file.
         self.outputs: dict[File, set[str]] = defaultdict(set)
         self._latest = SourceSpec.from_json(row and row.source)
@@ -155,27 +159,24 @@ class Reader:
             if is_awaited or any(row.state in _UNFINISHED for row in users):
                 yield file, Need.COMPANION
             done[file] += _done(users)
-        if self._specs:  # Nobody is left to act for a pipeline that is no longer used.
+        if self._specs and any(done.values()):  # Nobody is left to act for a pipeline that is no longer used.
             yield from self._needs_after_done([(file, row) for file in done for row in done[file]], tidier)
 
-    def unreceived_outputs(self, files: Collection[File], makers: Mapping[str, list[Row]]) -> list[File]:
-        """The files that this pipeline made, and whose results its consumers have yet to receive."""
-        pipeline_id = self._row.id if self._row and self._specs else None
-        made = {
-            each.id: file for file in files for each in makers[file.key] if each.pipeline_id == pipeline_id
-        }
-        return [made[id_] for id_ in unreceived(self._conn, self._row.id, made)] if made else []
+    def makers_of(self, files: Collection[File], makers: Mapping[str, list[Row]]) -> list[tuple[File, Row]]:
+        """This pipeline's items that have one of the files as their output. A folder's item comes once for each."""
+        made = [
+            (file, each.id) for file in files for each in makers[file.key] if each.pipeline_id == self._id
+        ]
+        rows = load_items(self._conn, [id_ for _, id_ in made], *_COLUMNS)
+        return [(file, row) for (file, _), row in zip(made, rows, strict=True)]
+
+    def unreceived_among(self, done: list[tuple[File, Row]]) -> set[File]:
+        """The files whose item's result this pipeline's consumers have yet to receive."""
+        owed = unreceived(self._conn, self._id, {row.id for _, row in done}) if done and self._specs else ()
+        return {file for file, row in done if row.id in owed}
 
     def follows(self, other: Reader) -> bool:
         return any(spec.results_of == other.name for spec in self._specs)
-
-    def behind(self, files: Collection[File], makers: Mapping[str, list[Row]]) -> list[tuple[File, Row]]:
-        """This pipeline's items that had one of the files as their input, or have it as their output."""
-        own = self._row and self._row.id
-        made = [(file, each.id) for file in files for each in makers[file.key] if each.pipeline_id == own]
-        outputs = load_items(self._conn, [id_ for _, id_ in made], *_COLUMNS)
-        inputs = [(file, row) for file, rows in self.rows_of(self.names_of(files)).items() for row in rows]
-        return inputs + [(file, row) for (file, _), row in zip(made, outputs, strict=True)]
 
     def items_like(self, rows: Collection[Row]) -> dict[tuple[str, str], Row]:
         """This pipeline's items with the keys of another's, by scope and key."""
@@ -195,9 +196,8 @@ class Reader:
 
     def rows_of(self, names: Mapping[File, set[str]]) -> dict[File, list[Row]]:
         """This pipeline's items for each file, under any of its names."""
-        found: dict[File, list[Row]] = defaultdict(list)
         if not self._row:
-            return found
+            return {file: [] for file in names}
         by_key, by_version = defaultdict(list), defaultdict(list)
         query = select(items.c.id, *_COLUMNS, MAY_BE_TIDIED.label("may_be_tidied"))
         for row in self._conn.execute(
@@ -207,24 +207,26 @@ class Reader:
         # A link inside its own folder may have any name, but has the size and time of what it leads to.
         versions = {file.version for file in names if is_local(file.key)}
         if versions and self._latest.shape and is_local(self._latest.shape):
-            waiting = (items.c.pipeline_id == self._row.id, items.c.state.in_(_UNFINISHED))
+            waiting = (items.c.pipeline_id == self._id, items.c.state.in_(_UNFINISHED))
             for row in self._conn.execute(
                 query.where(*waiting, among(self._conn, items.c.version, versions))
             ):
                 by_version[row.version].append(row)
-        for file, keys in names.items():
-            found[file] = [row for key in keys for row in by_key[key]]
-            found[file] += [row for row in by_version[file.version] if is_same_file(row.key, file.key)]
-        return found
+        return {
+            file: [row for key in keys for row in by_key[key]]
+            + [row for row in by_version[file.version] if is_same_file(row.key, file.key)]
+            for file, keys in names.items()
+        }
 
     def archived_as(self, names: Mapping[File, set[str]]) -> dict[File, list[Row]]:
         """The items whose files it has moved to where these files are."""
         files = {key: file for file, keys in names.items() for key in keys}
         if archive := self._latest.move_to:
             files |= {spelt: files[key] for key, spelt in spellings_below(f"{archive}/", files).items()}
-        moved = (items.c.moved_to.is_not(None), among(self._conn, items.c.moved_to, files))
         query = select(items.c.id, *_COLUMNS).where(
-            items.c.pipeline_id == (self._row and self._row.id), *moved
+            items.c.pipeline_id == self._id,
+            items.c.moved_to.is_not(None),
+            among(self._conn, items.c.moved_to, files),
         )
         found = defaultdict(list)
         for row in self._conn.execute(query):
@@ -246,9 +248,7 @@ class Reader:
     def _needs_after_done(
         self, done: list[tuple[File, Row]], tidier: SourceSpec
     ) -> Iterator[tuple[File, Need]]:
-        if not done:
-            return
-        owed = unreceived(self._conn, self._row.id, {row.id for _, row in done})
+        owed = unreceived(self._conn, self._id, {row.id for _, row in done})
         makers = makers_of(self._conn, {row.output for _, row in done if row.output and tidier.delete_after})
         listed_at = max(filter(None, (self._row.listed_at, self._row.pulled_at)), default=self._now)
         for file, row in done:
@@ -281,7 +281,7 @@ class Reader:
                 if any(_selects(spec, f"{key.rpartition('/')[0]}/{name}", file) for name in examples)
             }
             starts = {start for key in companions for start in ready_when.starts_of_files(key)}
-            ids = files_beside(self._conn, self._row.id, starts) if self._row else []
+            ids = files_beside(self._conn, self._id, starts) if self._row else []
             users = defaultdict(list)
             for row in load_items(self._conn, ids, *_COLUMNS):
                 for key in ready_when.companions_of(row.key):
@@ -314,8 +314,9 @@ class Reader:
 
     @cached_property
     def _first_period(self) -> Row:
-        own = select(periods).where(periods.c.pipeline_id == self._row.id)
-        return self._conn.execute(own.order_by(periods.c.date).limit(1)).first()
+        return self._conn.execute(
+            select(periods).filter_by(pipeline_id=self._id).order_by(periods.c.date).limit(1)
+        ).first()
 
 
 def _done(rows: list[Row]) -> list[Row]:
