@@ -1,6 +1,6 @@
 """A run, a page and pruning do not read through the ledger's history."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import count
 
@@ -8,10 +8,13 @@ import pytest
 
 from batchmap import Files, InTask, Ledger, Pipeline
 from batchmap.host import HandOff
+from batchmap.ledger.db.rows import lock_pipeline
 from batchmap.ledger.queries import outlook, status
-from batchmap.ledger.work import results
-from batchmap.model import Interval, Run
-from tests.support.books import EPOCH, Books, numbered
+from batchmap.ledger.work import listings, periods, rechecks, recording, results
+from batchmap.model import Discovery, Interval, Period, Run, Tick
+from batchmap.policy.definition import Definition
+from batchmap.sources.spec import SourceSpec
+from tests.support.books import EPOCH, Books, listed, numbered
 from tests.support.scans import add_history, cost_of
 from tests.web.pages import Pages
 
@@ -80,3 +83,37 @@ def test_pruning_costs_no_more_a_run_with_eight_times_as_many(ledger_url):
 
     begin(ledger_url)
     assert cost_a_run(300) * 1.3 > cost_a_run(2400)
+
+
+def test_a_run_does_not_read_through_its_periods(ledger_url):
+    source = SourceSpec(shape="gs://b/*/*.mp4", ready_when=("{stem}.json",), subscription="uploads")
+    late, definition = ["gs://b/00007/a.mp4", "gs://b/00030/a.json", "gs://b/none/\udcff"], Definition(source)
+
+    def hour(number):
+        span = Interval(EPOCH + timedelta(hours=number), EPOCH + timedelta(hours=number + 1))
+        return Period("", span, f"gs://b/{number:05}/*.mp4", Tick(span.start, span))
+
+    history = list(map(hour, range(4000)))
+    with Ledger(ledger_url) as ledger:
+        listing = ledger.write(listings.begin_listing, "clips", definition, None, history[-1])
+        ledger.write(periods.add_periods, listing, history)
+        ledger.write(recording.record, listing, [listed(late[0])])
+        ledger.write(periods.record_periods_listed, listing, {each.pattern: Discovery() for each in history})
+        ledger.write(rechecks.finish_relist, listing, rechecks.Relist.OWED)
+    add_history(ledger_url, ["clips"], 1)  # It also analyses the tables.
+
+    def run():
+        with Ledger(ledger_url) as ledger:
+            assert ledger.read(periods.period_history, listing).latest_start == history[-1].tick.date
+            ledger.write(periods.record_periods, listing, history[-1:])
+            assert hour(7) in ledger.read(periods.periods_due, listing)
+            assert ledger.read(periods.periods_that_may_hold, listing, late, late[1:2]) == [
+                hour(30),
+                hour(7),
+            ]
+            ledger.write(periods.record_periods_listed, listing, {history[-1].pattern: Discovery()})
+            assert ledger.write(rechecks.decide_relist, listing, None) is rechecks.Relist.TIME
+            ledger.write(lambda conn: periods.watch_for_return(conn, lock_pipeline(conn, "clips"), late[:1]))
+
+    run()  # PostgreSQL's first reader also goes through the index entries of replaced rows.
+    assert cost_of(run, ledger_url) < len(history) / 4

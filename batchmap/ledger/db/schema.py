@@ -137,7 +137,7 @@ periods = Table(
     Column("source_id", ForeignKey(sources.c.id), nullable=False),
     # What a dated pattern became, and the text that its keys start with.
     Column("pattern", Text, nullable=False),
-    Column("prefix", Text, nullable=False),
+    Column("prefix", Key, nullable=False),
     Column("date", Utc, nullable=False),
     Column("interval_start", Utc),
     Column("interval_end", Utc),
@@ -151,6 +151,8 @@ periods = Table(
     Index("batchmap_periods_by_date", "pipeline_id", "date"),
     _partial("batchmap_periods_failing", "source_id", where="error IS NOT NULL"),
     Index("batchmap_periods_due", "source_id", "next_look_at"),
+    Index("batchmap_periods_by_prefix", "pipeline_id", "prefix"),
+    Index("batchmap_periods_latest", "source_id", "on_schedule", "date"),
 )
 
 # With events=: a name to recheck, because no further message may announce it. One is a file younger than min_age=.

@@ -12,15 +12,16 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, exists, func, or_, select
+from sqlalchemy import Text, func, literal, select, union_all
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement
+from sqlalchemy.sql.expression import ColumnElement, Select
 
-from batchmap.ledger.db.database import Row
-from batchmap.ledger.db.dialects import among, insert_many, update_many
+from batchmap.ledger.db.database import Row, rows_where, values_where
+from batchmap.ledger.db.dialects import among, for_each, insert_many, packed, update_many, update_rows
 from batchmap.ledger.db.rows import (
     NO_LANE,
     for_reason,
+    item_columns,
     load_items,
     lock_pipeline,
     schedule_rechecks,
@@ -43,7 +44,7 @@ _MOST_PERIODS_A_RUN = 1000
 # For this long, a file that waits for a companion has its period listed in every run.
 _COMPANIONS_EXPECTED = timedelta(days=7)
 _STORED = ("pattern", "prefix", "date", "interval_start", "interval_end", "on_schedule", "changed_at")
-_COLUMNS = [items.c[name] for name in ("key", "version", "scope", "state", "interval_start", "interval_end")]
+_COLUMNS = item_columns("key version scope state interval_start interval_end")
 
 
 class PeriodHistory(NamedTuple):
@@ -61,16 +62,17 @@ class PeriodHistory(NamedTuple):
 
 def period_history(conn: Connection, listing: Listing) -> PeriodHistory:
     # A run with a mistyped year must not hide every gap until then.
-    past = (periods.c.pipeline_id == listing.pipeline_id, periods.c.date <= listing.started_at)
-    rows: list[Row] = []
-    if not has_periods(conn, source_id=listing.source_id):
-        rows += conn.execute(select(periods).where(*past))
+    past = select(periods).where(periods.c.date <= listing.started_at)
+    if has_periods(conn, source_id=listing.source_id):
+        latest = past.filter_by(source_id=listing.source_id).order_by(periods.c.date.desc()).limit(1)
+        rows = [row for kind in (True, False) for row in conn.execute(latest.filter_by(on_schedule=kind))]
     else:
-        own = select(periods).where(*past, periods.c.source_id == listing.source_id)
-        for query in (own, own.where(periods.c.on_schedule)):
-            rows += conn.execute(query.order_by(periods.c.date.desc()).limit(1))
-    others = (runs.c.pipeline_id == listing.pipeline_id, runs.c.source_id != listing.source_id)
-    first_run = select(func.min(runs.c.interval_start)).where(*others, runs.c.discovered_at.is_not(None))
+        rows = list(conn.execute(past.filter_by(pipeline_id=listing.pipeline_id)))
+    first_run = select(func.min(runs.c.interval_start)).where(
+        runs.c.pipeline_id == listing.pipeline_id,
+        runs.c.source_id != listing.source_id,
+        runs.c.discovered_at.is_not(None),
+    )
     return PeriodHistory(
         [_as_period(row) for row in rows if row.source_id != listing.source_id],
         max((row.interval_start or row.date for row in rows), default=None),
@@ -82,7 +84,7 @@ def period_history(conn: Connection, listing: Listing) -> PeriodHistory:
 
 def add_periods(conn: Connection, listing: Listing, found: Sequence[Period]) -> list[Period]:
     """Record the new ones and return the others. It needs no lock, so years of periods hold up no other run."""
-    known = {row.pattern for row in _rows_of(conn, listing, [str(period.pattern) for period in found])}
+    known = {row.pattern for row in _rows_of(conn, listing, [period.pattern for period in found])}
     new = [_columns_of(period, listing) for period in found if period.pattern not in known]
     shared = {"pipeline_id": listing.pipeline_id, "source_id": listing.source_id}
     insert_many(conn, periods, _STORED, new, shared, if_absent=True)
@@ -95,7 +97,7 @@ def record_periods(
     """Each is due from now until a listing of it completes. `strays` are files with another period's interval."""
     pipeline, changes = lock_pipeline(conn, listing.pipeline), dict[int, dict[str, Any]]()
     add_periods(conn, listing, found)
-    stored = {row.pattern: row for row in _rows_of(conn, listing, [str(period.pattern) for period in found])}
+    stored = {row.pattern: row for row in _rows_of(conn, listing, [period.pattern for period in found])}
     for period in found:
         row, values = stored[period.pattern], dict(zip(_STORED, _columns_of(period, listing), strict=True))
         before = changes.get(row.id, {"date": row.date, "on_schedule": row.on_schedule})
@@ -109,46 +111,44 @@ def record_periods(
         rows += _selected(
             conn, listing, *for_reason(pipeline, Reason.OUTSIDE), items.c.interval_start.is_(None)
         )
-    if rows:
-        _redate(
-            conn,
-            pipeline,
-            rows,
-            periods_that_may_hold(conn, listing, [address_of(row.key) for row in rows], ()),
-        )
+    _redate(conn, pipeline, rows, periods_that_may_hold(conn, listing, [address_of(row.key) for row in rows]))
 
 
 def periods_due(conn: Connection, listing: Listing) -> list[Period]:
     """The periods to list besides the run's own. Those never listed come first, then the latest."""
-    is_due = or_(
-        periods.c.next_look_at.is_(None), periods.c.next_look_at <= _time_of(listing.period, listing)
-    )
+    own, due_at = select(periods.c.id).filter_by(source_id=listing.source_id), periods.c.next_look_at
+    # Each is one range of an index. Joined by OR, they would be tried on every period.
+    ways = [own.where(due_at.is_(None)), own.where(due_at <= _time_of(listing.period, listing))]
     if listing.definition.source.ready_when:
-        within = (items.c.key >= periods.c.prefix, items.c.key < periods.c.prefix + AFTER_ANY_TEXT)
         lately = items.c.updated_at > listing.started_at - _COMPANIONS_EXPECTED
-        is_due = or_(is_due, exists().where(*awaiting(listing.pipeline_id), *within, lately))
-    query = select(periods).where(
-        periods.c.source_id == listing.source_id, periods.c.pattern != listing.period.pattern, is_due
+        keys = values_where(conn, items.c.key, *awaiting(listing.pipeline_id), lately)
+        ids = [
+            row.id for row in _holding(conn, listing.pipeline_id, keys) if row.source_id == listing.source_id
+        ]
+        ways.append(select(periods.c.id).where(among(conn, periods.c.id, ids)))
+    due = (
+        select(periods)
+        .where(periods.c.id.in_(union_all(*ways)), periods.c.pattern != listing.period.pattern)
+        .order_by(periods.c.error.is_not(None), periods.c.was_listed, periods.c.date.desc())
     )
-    order = (periods.c.error.is_not(None), periods.c.was_listed, periods.c.date.desc())
-    return [_as_period(row) for row in conn.execute(query.order_by(*order).limit(_MOST_PERIODS_A_RUN))]
+    return [_as_period(row) for row in conn.execute(due.limit(_MOST_PERIODS_A_RUN))]
 
 
 def periods_that_may_hold(
-    conn: Connection, listing: Listing, keys: Collection[str], beside: Collection[str]
+    conn: Connection, listing: Listing, keys: Collection[str], beside: Collection[str] = ()
 ) -> list[Period]:
     """The periods whose prefix starts one of `keys`, or ends in the folder of one of `beside`. Latest first."""
-    own = periods.c.source_id == listing.source_id
-    holds = among(conn, periods.c.prefix, _prefixes_of(conn, keys, own))
-    if beside:
+    rows, prefix = set(_holding(conn, listing.pipeline_id, keys)), periods.c.prefix
+    if folders := {key[: key.rfind("/") + 1] for key in beside}:
+        within = (prefix >= min(folders), prefix < max(each + AFTER_ANY_TEXT for each in folders))
         # Trimming every character but the slash leaves the folder.
-        folder = func.rtrim(periods.c.prefix, func.replace(periods.c.prefix, "/", ""), type_=Text)
-        holds |= folder.in_({key[: key.rfind("/") + 1] for key in beside})
-    query = select(periods).where(own, holds).order_by(periods.c.date.desc())
-    return [_as_period(row) for row in conn.execute(query)]
+        in_one = func.rtrim(prefix, func.replace(prefix, "/", ""), type_=Text).in_(folders)
+        rows.update(rows_where(conn, periods, periods.c.pipeline_id == listing.pipeline_id, *within, in_one))
+    latest_first = sorted(rows, key=lambda row: (row.date, row.id), reverse=True)
+    return [_as_period(row) for row in latest_first if row.source_id == listing.source_id]
 
 
-def has_periods(conn: Connection, **of: int) -> bool:
+def has_periods(conn: Connection, **of: object) -> bool:
     return conn.execute(select(periods.c.id).filter_by(**of).limit(1)).first() is not None
 
 
@@ -162,18 +162,20 @@ def record_periods_listed(conn: Connection, listing: Listing, ended: Mapping[str
             continue
         changed_at = max(now, row.changed_at or now) if found.new or not row.changed_at else row.changed_at
         next_look_at = max(now + (now - min(changed_at, now)) * _LIST_AFTER, row.next_look_at or now)
-        due = {"next_look_at": None if found.too_young or found.unlisted else next_look_at}
-        changes[row.id] = {"error": None, "was_listed": True, "changed_at": changed_at, **due}
+        changes[row.id] = {
+            "error": None,
+            "was_listed": True,
+            "changed_at": changed_at,
+            "next_look_at": None if found.too_young or found.unlisted else next_look_at,
+        }
     update_many(conn, periods, changes)
 
 
 def watch_for_return(conn: Connection, pipeline: Row, keys: Collection[str]) -> None:
     """Have the next run read these names again. A file that has gone may be replaced, or its mount come back."""
     schedule_rechecks(conn, pipeline, dict.fromkeys(keys, pipeline.now))
-    own = periods.c.pipeline_id == pipeline.id
-    if keys and (starts := _prefixes_of(conn, keys, own)):
-        holding = periods.update().where(own, among(conn, periods.c.prefix, starts))
-        conn.execute(holding.values(next_look_at=None, changed_at=None))
+    holding = [row.id for row in _holding(conn, pipeline.id, keys)]
+    update_rows(conn, periods, holding, next_look_at=None, changed_at=None)
 
 
 class Strays:
@@ -193,41 +195,57 @@ class Strays:
 
 def _found_by_another_pattern(conn: Connection, listing: Listing) -> list[Row]:
     """The unfinished files, if this is the first discovery since an edit."""
-    latest = (
-        latest_runs_of(listing.pipeline_id, runs.c.source_id)
-        .where(runs.c.discovered_at.is_not(None))
-        .limit(1)
+    discovered = latest_runs_of(listing.pipeline_id, runs.c.source_id).where(
+        runs.c.discovered_at.is_not(None)
     )
-    before = conn.execute(select(sources.c.spec).where(sources.c.id == latest.scalar_subquery())).scalar()
+    before = conn.scalar(select(sources.c.spec).where(sources.c.id == discovered.limit(1).scalar_subquery()))
     if not listing.definition.dates_files or (before or {}).get("shape") == listing.definition.source.shape:
         return []
-    own = items.c.pipeline_id == listing.pipeline_id
-    return _selected(conn, listing, own, items.c.state.in_([State.PENDING, State.FAILED]))
+    return _selected(
+        conn,
+        listing,
+        items.c.pipeline_id == listing.pipeline_id,
+        items.c.state.in_([State.PENDING, State.FAILED]),
+    )
 
 
 def _redate(conn: Connection, pipeline: Row, rows: Collection[Row], periods: Sequence[Period]) -> None:
     """Give each item the interval of the first period that holds it, and set the other pending ones aside."""
-    strays, dated, aside = Strays(rows), {}, []
+    strays, dated = Strays(rows), dict[int, dict[str, object]]()
     for period in periods:
         start, end = period.interval or (None, None)
-        for row in strays.take(period):
-            dated[row.id] = {"interval_start": start, "interval_end": end}
-            aside += [row.id] if row.state == State.SKIPPED else []
+        dated |= {row.id: {"interval_start": start, "interval_end": end} for row in strays.take(period)}
     update_many(conn, items, dated, lane_id=NO_LANE)
+    aside = [row.id for row in rows if row.id in dated and row.state == State.SKIPPED]
     update_items(conn, pipeline, aside, state=State.PENDING, error=None, reason=None)
     waiting = [row.id for row in strays.left.values() if row.state == State.PENDING]
     update_items(conn, pipeline, waiting, interval_start=None, interval_end=None, **SET_ASIDE)
 
 
-def _rows_of(conn: Connection, listing: Listing, patterns: Collection[str]) -> Sequence[Row]:
-    own = (periods.c.source_id == listing.source_id, among(conn, periods.c.pattern, patterns))
-    return conn.execute(select(periods).where(*own)).all()
+def _rows_of(conn: Connection, listing: Listing, patterns: Collection[str | None]) -> Sequence[Row]:
+    return rows_where(
+        conn, periods, periods.c.source_id == listing.source_id, among(conn, periods.c.pattern, patterns)
+    )
 
 
-def _prefixes_of(conn: Connection, keys: Collection[str], own: ColumnElement[bool]) -> set[str]:
-    """The starts of the keys that are as long as some period's prefix."""
-    lengths = conn.scalars(select(func.length(periods.c.prefix)).where(own).distinct())
-    return {key[:length] for length in lengths for key in keys}
+def _holding(conn: Connection, pipeline_id: int, keys: Collection[str]) -> list[Row]:
+    """The periods whose prefix starts one of the keys. The cost follows the keys, not the pipeline's history.
+
+    Such a prefix also starts the last prefix that sorts before its key, which the index finds.
+    """
+    own, prefix = periods.c.pipeline_id == pipeline_id, periods.c.prefix
+
+    def last_before(key: ColumnElement[str]) -> Select[Any]:
+        return select(prefix).where(own, prefix <= key).order_by(prefix.desc()).limit(1)
+
+    if not keys:
+        return []
+    sought = literal(packed(conn, list(map(storable, keys))), Text)
+    nearest = conn.scalars(for_each(conn, sought, Text, periods, last_before))
+    starts = {each[:end] for each in set(nearest) for end in range(len(each) + 1)}
+    rows = rows_where(conn, periods, own, among(conn, prefix, starts))
+    of_keys = {key[:length] for length in {len(row.prefix) for row in rows} for key in keys}
+    return [row for row in rows if row.prefix in of_keys]
 
 
 def _columns_of(period: Period, listing: Listing) -> tuple[Any, ...]:

@@ -15,7 +15,13 @@ down_revision = "0002"
 TIME = sa.DateTime(timezone=True)
 COLUMNS: dict[str, dict[str, Any]] = {
     "sources": {"used_at": TIME, "deleting_since": TIME, "position": sa.JSON(none_as_null=True)},
-    "runs": {"hand_off": sa.Text(), "consumers": sa.JSON(none_as_null=True)},
+    "runs": {
+        "hand_off": sa.Text(),
+        "consumers": sa.JSON(none_as_null=True),
+        "moved": sa.Integer(),
+        "deleted": sa.Integer(),
+    },
+    "batches": {"skipped": sa.Integer(), "put_off": sa.Integer(), "priority": sa.Integer()},
     "items": {
         "doubt": sa.Text(),
         "earlier_uploads": sa.Integer(),
@@ -26,43 +32,48 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "before_requeue": sa.Text(),
         "put_off_at": TIME,
     },
-    "pipelines": {"no_match": sa.Text(), "next_run_at": TIME},
+    "pipelines": {
+        "no_match": sa.Text(),
+        "next_run_at": TIME,
+        "results_made": sa.Integer(),
+        "pruned_listings": sa.Integer(),
+    },
     "executions": {"release": sa.Text(), "finished_at": TIME, "task_try": sa.Integer()},
     "events": {"release": sa.Text()},
     "companions": {"modified_at": TIME},
     "todos": {"since": TIME, "held_by": sa.Text(), "held_for": sa.Text()},
 }
-COUNTERS = {
-    "runs": ["moved", "deleted"],
-    "batches": ["skipped", "put_off", "priority"],
-    "pipelines": ["results_made", "pruned_listings"],
-}
+# These start at 0, and are never null.
+COUNTERS = ("moved", "deleted", "skipped", "put_off", "priority", "results_made", "pruned_listings")
+# The table, the rest of the name, the columns, and which rows a partial index holds.
+INDEXES = [
+    ("todos", "queue", ["pipeline_id", "tried_at", "since"], None),
+    ("runs", "by_pipeline", ["pipeline_id", "id"], None),
+    ("runs", "by_dag", ["pipeline_id", "dag_id", "id"], None),
+    ("runs", "by_claim", ["pipeline_id", "claimed_at"], None),
+    ("runs", "handing_off", ["pipeline_id"], "hand_off IS NOT NULL"),
+    ("periods", "due", ["source_id", "next_look_at"], None),
+    ("periods", "failing", ["source_id"], "error IS NOT NULL"),
+    ("periods", "by_prefix", ["pipeline_id", "prefix"], None),
+    ("periods", "latest", ["source_id", "on_schedule", "date"], None),
+    ("items", "doubts", ["pipeline_id", "doubt"], "doubt IS NOT NULL"),
+    ("items", "archived", ["pipeline_id", "moved_to"], "moved_to IS NOT NULL"),
+    ("items", "results", ["pipeline_id", "result_number", "id"], "result_number IS NOT NULL"),
+    ("items", "releases", ["pipeline_id", "release", "state"], '"release" IS NOT NULL'),
+]
 
 
 def upgrade() -> None:
-    for table, columns in COLUMNS.items():
-        for name, kind in columns.items():
-            op.add_column(f"batchmap_{table}", sa.Column(name, kind))
-    for table, names in COUNTERS.items():
-        for name in names:
-            op.add_column(
-                f"batchmap_{table}", sa.Column(name, sa.Integer(), nullable=False, server_default="0")
-            )
+    for table, added in COLUMNS.items():
+        for name, kind in added.items():
+            counter: dict[str, Any] = {"nullable": False, "server_default": "0"} if name in COUNTERS else {}
+            op.add_column(f"batchmap_{table}", sa.Column(name, kind, **counter))
     op.execute("UPDATE batchmap_todos SET since = done_at")
     op.drop_index("batchmap_todos_queue")
-    op.create_index("batchmap_todos_queue", "batchmap_todos", ["pipeline_id", "tried_at", "since"])
-    op.create_index("batchmap_runs_by_pipeline", "batchmap_runs", ["pipeline_id", "id"])
-    op.create_index("batchmap_runs_by_dag", "batchmap_runs", ["pipeline_id", "dag_id", "id"])
-    op.create_index("batchmap_runs_by_claim", "batchmap_runs", ["pipeline_id", "claimed_at"])
-    op.create_index("batchmap_periods_due", "batchmap_periods", ["source_id", "next_look_at"])
-    _index_where_set("batchmap_periods_failing", "batchmap_periods", ["source_id"], "error")
     op.execute(
         "UPDATE batchmap_pipelines SET pruned_listings = listings - "
         "(SELECT count(*) FROM batchmap_runs WHERE pipeline_id = batchmap_pipelines.id)"
     )
-    _index_where_set("batchmap_runs_handing_off", "batchmap_runs", ["pipeline_id"], "hand_off")
-    _index_where_set("batchmap_items_doubts", "batchmap_items", ["pipeline_id", "doubt"], "doubt")
-    _index_where_set("batchmap_items_archived", "batchmap_items", ["pipeline_id", "moved_to"], "moved_to")
     op.execute(
         "UPDATE batchmap_sources SET used_at = "
         "(SELECT max(started_at) FROM batchmap_runs WHERE source_id = batchmap_sources.id)"
@@ -75,26 +86,33 @@ def upgrade() -> None:
         "WHERE item_id = batchmap_items.id AND kind IN ('done', 'overwritten') ORDER BY id DESC LIMIT 1), '') "
         "!= 'overwritten')"
     )
-    _index_where_set(
-        "batchmap_items_results", "batchmap_items", ["pipeline_id", "result_number", "id"], "result_number"
+    # Files that were done on a bare exit code. The next claim lifts the doubt where the runner has receipts=False.
+    op.execute(
+        "UPDATE batchmap_items SET doubt = 'unproven' WHERE state = 'done' AND tidied_at IS NULL AND EXISTS ("
+        "SELECT 1 FROM batchmap_routes r WHERE r.pipeline_id = batchmap_items.pipeline_id AND NOT r.writes_receipts "
+        "AND r.name = coalesce((SELECT route FROM batchmap_lanes WHERE id = batchmap_items.lane_id), r.name))"
     )
-    _index_where_set(
-        "batchmap_items_releases", "batchmap_items", ["pipeline_id", "release", "state"], '"release"'
+    # Keep the outputs of deleted files whose names are already back, and have not been done since.
+    op.execute(
+        "UPDATE batchmap_items SET earlier_uploads = 1 WHERE output IS NOT NULL AND state != 'done' AND ("
+        "SELECT kind FROM batchmap_events WHERE item_id = batchmap_items.id AND kind IN ('done', 'deleted') "
+        "ORDER BY id DESC LIMIT 1) = 'deleted'"
     )
     _sign_failures()
-    _doubt_bare_exit_codes()
-    _keep_outputs_of_deleted_files()
     pipelines = sa.table("batchmap_pipelines", sa.column("id"), sa.column("source", sa.JSON))
     for id_, source in op.get_bind().execute(sa.select(pipelines)).all():
         if templates := (source or {}).get("ready_when"):
             _note_served_companions(id_, tuple(templates))
     op.drop_column("batchmap_companions", "spent_by")
-    _add_release_to_view()
-
-
-def _add_release_to_view() -> None:
+    if not (is_sqlite := op.get_bind().dialect.name == "sqlite"):
+        op.alter_column("batchmap_periods", "prefix", type_=sa.Text(collation="C"))
+    for table, name, columns, where in INDEXES:
+        rows = None if where is None else sa.text(where)
+        op.create_index(
+            f"batchmap_{table}_{name}", f"batchmap_{table}", columns, postgresql_where=rows, sqlite_where=rows
+        )
     # PostgreSQL replaces a view in place, which keeps its grants and the views that users have built on it.
-    if is_sqlite := op.get_bind().dialect.name == "sqlite":
+    if is_sqlite:
         op.execute("DROP VIEW batchmap_files")
     op.execute(
         f"""
@@ -129,24 +147,6 @@ def _sign_failures() -> None:
         after = rows[-1].id
 
 
-def _doubt_bare_exit_codes() -> None:
-    """The next claim lifts the doubt where the runner has receipts=False."""
-    op.execute(
-        "UPDATE batchmap_items SET doubt = 'unproven' WHERE state = 'done' AND tidied_at IS NULL AND EXISTS ("
-        "SELECT 1 FROM batchmap_routes r WHERE r.pipeline_id = batchmap_items.pipeline_id AND NOT r.writes_receipts "
-        "AND r.name = coalesce((SELECT route FROM batchmap_lanes WHERE id = batchmap_items.lane_id), r.name))"
-    )
-
-
-def _keep_outputs_of_deleted_files() -> None:
-    """For names that are already back, and have not been done since."""
-    op.execute(
-        "UPDATE batchmap_items SET earlier_uploads = 1 WHERE output IS NOT NULL AND state != 'done' AND ("
-        "SELECT kind FROM batchmap_events WHERE item_id = batchmap_items.id AND kind IN ('done', 'deleted') "
-        "ORDER BY id DESC LIMIT 1) = 'deleted'"
-    )
-
-
 def _note_served_companions(pipeline_id: int, templates: tuple[str, ...]) -> None:
     """Which version a job was given was not kept, so it is taken to be the one that is there."""
     conn, ready_when, after = op.get_bind(), ready_when_of(templates), ""
@@ -177,8 +177,3 @@ def _served(companion: Any, item: Any) -> list[str | None]:
     has_gone = item.tidied_at or item.last not in ("done", "missed")
     is_spent = has_gone and item.key in json.loads(companion.spent_by or "[]")
     return [companion.version, None if is_spent else item.claimed_version]
-
-
-def _index_where_set(name: str, table: str, columns: list[str], column: str) -> None:
-    where = sa.text(f"{column} IS NOT NULL")
-    op.create_index(name, table, columns, postgresql_where=where, sqlite_where=where)
