@@ -8,5 +8,7 @@ FILES_VARIABLE = "BATCHMAP_FILES"
 TOKEN_VARIABLE = "BATCHMAP_TOKEN"
 # The execution's name, where no platform gives it one.
 EXECUTION_VARIABLE = "BATCHMAP_EXECUTION"
+# The manifest that a worker is already going through, as it tells the programs that it starts.
+IN_WORK_VARIABLE = "BATCHMAP_IN_WORK"
 # Followed by a number. Workers of every release mask a variable with such a name.
 SECRET_VARIABLE = "BATCHMAP_SECRET_"

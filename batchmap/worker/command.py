@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from batchmap.errors import BatchmapError
+from batchmap.protocol import IN_WORK_VARIABLE, MANIFEST_VARIABLE
 from batchmap.protocol.platforms import environment_with
 from batchmap.protocol.receipts import Written
 from batchmap.worker.crew import Jobs, Terminated
@@ -96,6 +97,7 @@ class _Command:
     def _run(self, item: WorkItem, result: Path | None = None) -> Written | None:
         arguments = [fill(word, item, result) for word in self._words]
         env = dict(self._environment or environment_with(login={}))
+        env[IN_WORK_VARIABLE] = env[MANIFEST_VARIABLE]
         for name, value in FIELDS.items():
             with suppress(Blocked):
                 env[f"BATCHMAP_{name.upper()}"] = str(value(item))

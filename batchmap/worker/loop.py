@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from batchmap.errors import BatchmapError, ConfigError
 from batchmap.limits import parse_limit
-from batchmap.protocol import MANIFEST_VARIABLE, TOKEN_VARIABLE, platforms
+from batchmap.protocol import IN_WORK_VARIABLE, MANIFEST_VARIABLE, TOKEN_VARIABLE, platforms
 from batchmap.protocol.staging import OWNER, Manifest, Staging
 from batchmap.storage import storage_for
 from batchmap.text.masking import masked, secrets_in
@@ -104,6 +104,11 @@ def take_charge() -> tuple[Staging, Manifest]:
     """Become the launch's owner and read its manifest, or exit. Never with 0, which would claim that all is done."""
     if not (uri := os.environ.get(MANIFEST_VARIABLE)):
         sys.exit(f"batchmap: {MANIFEST_VARIABLE} is not set. Start this job from a batchmap pipeline.")
+    if os.environ.get(IN_WORK_VARIABLE) == uri:
+        sys.exit(
+            "batchmap: this program goes through a whole batch, but Local, `batchmap run` or `batchmap exec` "
+            "starts it once for each file. Give those a plain command with {path}, or give the handler to InTask."
+        )
     staging = Staging(storage_for(uri), uri.rpartition("/")[0])
     name = platforms.execution_name() or os.environ.get(TOKEN_VARIABLE) or staging.folder.rpartition("/")[2]
     if staging.take_ownership(name) != name:

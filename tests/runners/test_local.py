@@ -69,6 +69,21 @@ def test_a_timeout_stops_the_program_and_uses_an_attempt(on_local):
     assert on_local.counts() == {"failed": 1}
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-c", "import os, sys; from batchmap import worker; worker.run(lambda item: os.mkdir(sys.argv[1]))"],
+        ["-m", "batchmap", "exec", "--", "mkdir"],
+    ],
+)
+def test_a_program_that_is_a_worker_itself_is_refused(on_local, tmp_path, arguments):
+    on_local.add("a")
+    runner = Local([sys.executable, *arguments, tmp_path / "worked"], staging=on_local.staging)
+    report = on_local.pipeline(runner).run()
+    assert not report.ok and "give the handler to InTask" in "".join(report.details())
+    assert not (tmp_path / "worked").exists()
+
+
 def test_a_missing_program_is_named(on_local):
     on_local.add("a")
     assert "'no-such-program' was not found" in str(on_local.pipeline(on_local.refused_runner()).run())
