@@ -22,7 +22,7 @@ A duration is a `timedelta`, a number of seconds, or text such as `"5m"`.
 SECTIONS = {
     ("Pipelines", "Import these from `batchmap`."): [
         "pipeline Pipeline discover claim run",
-        "routes Route",
+        "pipeline Route",
         "report Report summary",
     ],
     ("Sources", "Import these from `batchmap`."): [
