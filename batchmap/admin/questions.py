@@ -36,7 +36,7 @@ def failure_groups(ledger: Ledger, name: str, zone: tzinfo, limit: int | None, h
         return Answer([f"No file of {name} has failed or waits for a retry."], groups)
     lines = []
     for group in groups:
-        states = {"out of attempts": group.failed, "retrying": group.retrying}
+        states = {"failed for good": group.failed, "retrying": group.retrying}
         split = ", ".join(f"{number:,} {state}" for state, number in states.items() if number)
         lines += [
             f"Group {group.id}: {count(group.files, 'file')} ({split}), last at {show_moment(group.last_at, zone)}",

@@ -389,7 +389,7 @@ def _failed_or_retrying(survey: Survey) -> Findings:
             yield _finding(
                 pipeline,
                 "failed",
-                f"Out of attempts: {count(failed, 'file')}, which will not run unless requeued.",
+                f"Failed for good: {count(failed, 'file')}, which will not run unless requeued.",
                 detail=see,
             )
         if retrying:
