@@ -17,6 +17,8 @@ from batchmap.testing import Fault
 from tests.support.announced import SUBSCRIPTION, TOPIC, Announced
 from tests.support.days import OnDay
 
+pytestmark = pytest.mark.long
+
 HOUR = 3600
 
 
@@ -373,7 +375,6 @@ def test_a_pull_that_times_out_is_not_taken_for_no_messages(bucket):
     assert bucket.run(pipeline)[1:] == ([file], True)
 
 
-@pytest.mark.long
 def test_slow_pulls_find_every_file_in_the_first_run(bucket):
     pipeline = started(bucket)
     bucket.gcs.put_many((f"gs://b/in/{n}.mp4", 1) for n in range(30))

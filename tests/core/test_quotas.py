@@ -56,7 +56,9 @@ class Simulation:
 
     def task(self, number):
         self.waiting += 1
-        while len(self.checked_at) >= LIVE or self.last_minute(self.launches) >= CloudRun.launches_per_minute:
+        while (
+            len(self.checked_at) >= LIVE or self.last_minute(self.launches) >= self.runner.launches_per_minute
+        ):
             yield self.runner.poll_delay(self.now)
         self.waiting -= 1
         started = self.checked_at[number] = self.now

@@ -9,6 +9,7 @@ import pytest
 
 from batchmap import BatchmapError, Files, Ledger, Pipeline, PubSub
 from batchmap.clouds.gcp import GoogleAccess
+from batchmap.clouds.pubsub import Subscription
 from batchmap.core.watch import Peeker, Watch, Watched
 from batchmap.model import Outcome, Run
 from batchmap.policy.waking import Pacing
@@ -16,6 +17,8 @@ from batchmap.selection import Selection
 from batchmap.testing import Fault
 from tests.support.announced import SUBSCRIPTION, TOPIC, age_events
 from tests.support.memory_cloud import Cloud, MemoryRunner, pass_time
+
+pytestmark = pytest.mark.long
 
 # Delays of 30 s, doubling each time, allow so many runs in the first 20 minutes.
 FEW = 6
@@ -278,7 +281,6 @@ def test_without_its_subscription_it_still_works_off_the_backlog(woken, pubsub, 
     assert (dag.run(), dag.wait(), dag.run()) == (2, "backlog", 1)
 
 
-@pytest.mark.long
 def test_a_slow_pull_is_never_given_up(woken, pubsub):
     dag = woken()
     pubsub.replies, pubsub.time_scale = [(1, 6)], 1
@@ -298,7 +300,7 @@ def test_what_a_pull_brings_after_the_watch_has_ended_is_given_back(pubsub):
     pubsub.create_subscription(SUBSCRIPTION, TOPIC)
     pubsub.hold, pubsub.replies, pubsub.time_scale, is_back = 60, [(1, 0)], 1, Event()
     pubsub.on_request = lambda name: Fault(before_reply=is_back.set) if name != "pull" else None
-    subscription = PubSub(SUBSCRIPTION).open(GoogleAccess())
+    subscription = Subscription(SUBSCRIPTION, GoogleAccess(), None)
     peeker = Peeker(subscription, bool)
     assert peeker.newest_upload(0) is None
     peeker.give_back()

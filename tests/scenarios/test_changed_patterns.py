@@ -10,6 +10,8 @@ from batchmap import ConfigError, Files
 from tests.scenarios.daily import Daily
 from tests.scenarios.jobs import add_to, deploy, once, rows, status
 
+pytestmark = pytest.mark.long
+
 # A first listing of over 100 files is then refused.
 ONE_A_RUN = {"files_per_job": 1, "max_jobs_limit": 1}
 

@@ -21,6 +21,8 @@ from tests.sources.test_files import Bucket, Folder, place  # noqa: F401
 from tests.support.days import OnDay
 from tests.web.pages import CLIPS, Pages
 
+pytestmark = pytest.mark.long
+
 SIDECAR = "{stem}.json"
 
 

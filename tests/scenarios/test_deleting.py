@@ -12,6 +12,8 @@ from batchmap.selection import Selection
 from tests.support.ageing import age
 from tests.support.places import Folders
 
+pytestmark = pytest.mark.long
+
 DAY, WEEK = timedelta(days=1), timedelta(days=7, minutes=1)
 
 

@@ -12,6 +12,8 @@ from batchmap import Files, InTask, Ledger, Pipeline
 from batchmap.cli import main
 from tests.support.ageing import age
 
+pytestmark = pytest.mark.long
+
 WEEK = timedelta(days=7, minutes=1)
 
 

@@ -15,6 +15,8 @@ from batchmap import CloudRun, Files, InTask, Ledger, Local, Pipeline
 from batchmap.selection import Selection
 from batchmap.testing import FakeCloudRun
 
+pytestmark = pytest.mark.long
+
 LEDGER = "sqlite:///ledger.db"
 
 
@@ -172,7 +174,6 @@ def s3(aws):
     return boto3.client("s3", "us-east-1", endpoint_url=aws.endpoint, **keys)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("denied", ["nothing", "reading tags", "writing tags"])
 def test_a_large_file_leaves_s3_only_when_its_copy_has_its_tags(aws, s3, denied):
     s3.put_object(Bucket="uploads", Key="a.txt", Body=bytes(64 << 20), Tagging="keep=7%20years")

@@ -10,6 +10,8 @@ from batchmap.selection import Selection
 from batchmap.worker import Reject, Skip
 from tests.scenarios.test_results_as_a_source import Chain
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def chain(tmp_path, ledger_url):

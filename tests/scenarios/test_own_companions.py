@@ -10,6 +10,8 @@ from batchmap.host import own_run
 from tests.support.ageing import age
 from tests.support.places import Folders
 
+pytestmark = pytest.mark.long
+
 DAY, WEEK = timedelta(days=1, minutes=1), timedelta(days=7, minutes=1)
 
 

@@ -13,6 +13,8 @@ from tests.support.ageing import age
 from tests.support.days import OnDay
 from tests.support.places import Folders, size_of
 
+pytestmark = pytest.mark.long
+
 DAY, WEEK = timedelta(days=1), timedelta(days=7, minutes=1)
 
 

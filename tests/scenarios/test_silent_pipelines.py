@@ -12,6 +12,8 @@ from tests.support.ageing import age
 from tests.support.days import OnDay
 from tests.web.pages import Pages
 
+pytestmark = pytest.mark.long
+
 DAGS = """
 from datetime import UTC, datetime, timedelta
 from airflow.providers.common.compat.sdk import DAG

@@ -7,6 +7,8 @@ import pytest
 
 from batchmap.testing import FakeAws
 
+pytestmark = pytest.mark.long
+
 WORDS = ["1.10", "2026_01", '{"a": "b"}', "1,2", "None", "'quoted'", "line\n"]
 RECORD = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]), file=open(%r, 'a'))"
 HEADER = """

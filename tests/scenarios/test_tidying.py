@@ -22,6 +22,8 @@ from tests.support.ageing import age
 from tests.support.places import open_place
 from tests.support.unprivileged import unprivileged
 
+pytestmark = pytest.mark.long
+
 WEEK = timedelta(days=7, minutes=1)
 
 

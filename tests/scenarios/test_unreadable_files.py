@@ -8,6 +8,8 @@ import batchmap
 from batchmap import Files, Local, Pipeline
 from tests.support.unprivileged import unprivileged
 
+pytestmark = pytest.mark.long
+
 # A container inherits no variables, and must still run the package under test.
 EXEC = ["env", f"PYTHONPATH={Path(batchmap.__file__).parents[1]}", "batchmap", "exec", "--"]
 

@@ -16,6 +16,8 @@ from batchmap.testing import FakeAws, FakeGcs
 from batchmap.testing.http import Fault
 from tests.sources.test_files import listing
 
+pytestmark = pytest.mark.long
+
 LABELS = {"batchmap-owner": "me"}
 only_gcs = pytest.mark.parametrize("cloud", ["gs"], indirect=True)
 

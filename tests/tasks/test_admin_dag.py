@@ -10,6 +10,8 @@ from batchmap import Ledger
 from batchmap.selection import Selection
 from tests.support.ageing import age
 
+pytestmark = pytest.mark.long
+
 DAG_FILE = Path(__file__).parents[2] / "dags" / "admin.py"
 
 
@@ -61,7 +63,6 @@ def test_status_is_the_default_and_skip_takes_keys(admin, world):
     assert status.xcom("admin")[0]["backlog_files"] == 1
 
 
-@pytest.mark.long
 def test_a_requeue_by_release_is_previewed_and_undone(admin, world):
     world.add(2)
     assert world.pipeline(release="v1").run().ok
@@ -76,7 +77,6 @@ def test_a_requeue_by_release_is_previewed_and_undone(admin, world):
     assert world.counts() == {"done": 2}
 
 
-@pytest.mark.long
 def test_old_history_is_pruned(admin, world):
     world.add(2)
     assert world.pipeline().run().ok

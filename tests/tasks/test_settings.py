@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 
 def test_there_is_no_default_ledger(run_world):
     run = run_world({"ledger": None})

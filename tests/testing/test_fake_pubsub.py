@@ -7,7 +7,7 @@ import pytest
 
 from batchmap import ConfigError, Files, PubSub
 from batchmap.clouds.gcp import GoogleAccess
-from batchmap.clouds.pubsub import Unanswered
+from batchmap.clouds.pubsub import Subscription, Unanswered
 from batchmap.errors import Denied, NotThere
 from batchmap.testing import FakeGcs, FakePubSub, Fault
 
@@ -23,7 +23,7 @@ def pubsub(pubsub):
 
 @pytest.fixture
 def subscription(pubsub):
-    return PubSub(NAME, endpoint=pubsub.endpoint).open(GoogleAccess())
+    return Subscription(NAME, GoogleAccess(), pubsub.endpoint)
 
 
 def test_a_message_comes_again_until_it_is_acknowledged(pubsub, subscription):
