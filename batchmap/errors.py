@@ -52,27 +52,7 @@ class Throttled(Unavailable):
 
 
 def missing_extra(extra: str, needed_for: str) -> ConfigError:
-    fix = _install_command(extra)
+    from batchmap.installation import install_command
+
+    fix = install_command(extra)
     return ConfigError(f"{needed_for} needs batchmap's '{extra}' extra. Run: {fix}", fix=fix)
-
-
-def _install_command(extra: str) -> str:
-    """For this very copy. It is not on PyPI, so a command cannot ask for it by name alone."""
-    import json
-    import shlex
-    from importlib.metadata import distributions
-    from urllib.parse import unquote, urlsplit
-
-    if (installed := next(iter(distributions(name="batchmap")), None)) is None:  # Copied beside the DAGs.
-        return shlex.join(["pip", "install", f"PATH_TO_BATCHMAP[{extra}]"])
-    origin = json.loads(installed.read_text("direct_url.json") or "{}")
-    if not origin:  # From an index, which pip is then set up to use.
-        wanted = [f"batchmap[{extra}]=={installed.version}"]
-    elif vcs := origin.get("vcs_info"):
-        wanted = [f"batchmap[{extra}] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
-    elif origin.get("dir_info", {}).get("editable"):
-        wanted = ["--editable", f"{unquote(urlsplit(origin['url']).path)}[{extra}]"]
-    else:
-        wanted = [f"batchmap[{extra}] @ {origin['url']}"]
-    by_uv = (installed.read_text("INSTALLER") or "").strip() == "uv"
-    return shlex.join([*(["uv"] if by_uv else []), "pip", "install", *wanted])
