@@ -38,6 +38,7 @@ pipeline = Pipeline(
 )
 """
 _DAG = """
+import sys
 from airflow.providers.common.compat.sdk import DAG, task
 from batchmap import tasks
 
@@ -47,7 +48,8 @@ with DAG("bench", schedule=None):
 _HAND_OUT = """\
 from airflow.providers.standard.operators.bash import BashOperator
     envs = tasks.hand_out(pipeline)(tasks.discover(pipeline)()).map(lambda batch: batch.env)
-    work = BashOperator.partial(task_id="work", bash_command="batchmap exec -- true {path}", append_env=True)
+    command = f"{sys.executable} -m batchmap exec -- true {{path}}"
+    work = BashOperator.partial(task_id="work", bash_command=command, append_env=True)
     work.expand(env=envs) >> tasks.report(pipeline)()"""
 _HAND_ON = "task(lambda done: len(list(done)), task_id='load')(tasks.process(pipeline) >> tasks.finished(pipeline)())"
 
