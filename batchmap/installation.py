@@ -25,7 +25,6 @@ def requirement(extra: str | None = None) -> list[str]:
 
 def install_command(extra: str) -> str:
     """The projects that `batchmap init` has written import this."""
-    by_uv = any(
-        (each.read_text("INSTALLER") or "").strip() == "uv" for each in distributions(name="batchmap")
-    )
+    installed = next(iter(distributions(name="batchmap")), None)
+    by_uv = installed and (installed.read_text("INSTALLER") or "").strip() == "uv"
     return shlex.join([*(["uv"] if by_uv else []), "pip", "install", *requirement(extra)])

@@ -9,6 +9,8 @@ import pytest
 from batchmap import Files, Local, Pipeline
 from tests.support.unprivileged import run_python
 
+pytestmark = pytest.mark.long
+
 RUN = """
 import json, sys
 from batchmap import Files, Local, Pipeline

@@ -20,6 +20,8 @@ from batchmap.records.checks import Result
 from batchmap.selection import Selection
 from batchmap.worker import RetryLater
 
+pytestmark = pytest.mark.long
+
 
 class Chain:
     """`embed` makes a result and an output of each file, and `load` keeps what it is given."""
@@ -97,7 +99,6 @@ def test_each_finished_version_is_loaded_once(on_each_database):
     assert [each[3] for each in seen] == ["ONE", "THE THIRD"]
 
 
-@pytest.mark.long
 def test_a_job_on_cloud_run_reads_the_output_and_publishes_its_own(chain, gcs, cloud_run):
     gcs.put("gs://in/texts/a/b.txt", b"one")
     gcs.put("gs://in/texts/c.txt", b"two")
@@ -170,7 +171,6 @@ def test_a_result_that_is_replaced_after_the_claim_is_never_launched(on_each_dat
     assert chain.texts() == ["the new"]
 
 
-@pytest.mark.long
 def test_results_that_arrive_during_a_load_follow_it_however_often(chain):
     def load(item):
         chain.loaded.append(item)
@@ -217,7 +217,6 @@ def test_neither_pruning_nor_a_waiting_redo_hides_a_result(chain):
     assert chain.texts() == ["one"]
 
 
-@pytest.mark.long
 def test_a_new_upload_goes_before_a_redo_at_low_priority(chain):
     second = chain.load(files_per_job=1, max_jobs_limit=1)
     chain.put("a", "redone")
@@ -235,7 +234,6 @@ def test_a_new_upload_goes_before_a_redo_at_low_priority(chain):
     assert chain.texts() == ["redone", "upload", "redone"]
 
 
-@pytest.mark.long
 def test_values_keep_their_scopes(chain):
     export = chain.pipeline("export", Items(["-1"]), InTask(lambda item: item.idempotency_key))
     export.run("monday")
@@ -259,7 +257,6 @@ def test_folders_take_turns_by_the_first_pattern(chain):
     assert sorted(chain.texts()) == ["big", "small"]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("in_a_bucket", [False, True])
 def test_a_folder_output_comes_as_a_folder(chain, gcs, in_a_bucket):
     gcs.create_bucket("out")
@@ -303,7 +300,6 @@ def test_a_path_needs_an_output(chain):
     assert "published no output" in str(chain.load(InTask(lambda item: item.path)).run())
 
 
-@pytest.mark.long
 def test_an_input_stays_until_every_later_stage_has_had_it(chain):
     key = Path(chain.put("a"))
     chain.embed = chain.first(move_to=chain.folder / "archive")
@@ -338,7 +334,6 @@ def test_tidying_waits_for_a_stage_that_only_the_dag_knows(chain):
     assert not key.exists()
 
 
-@pytest.mark.long
 def test_an_output_is_not_tidied_before_its_result_is_loaded(chain):
     second = chain.load()
     second.run()
@@ -354,7 +349,6 @@ def test_an_output_is_not_tidied_before_its_result_is_loaded(chain):
     assert not (chain.folder / "out/a.up").exists()
 
 
-@pytest.mark.long
 def test_a_first_run_is_checked_and_takes_start_from(chain):
     values = chain.pipeline("values", Items(range(101), once=True), InTask(lambda items: None, batch=True))
     values.run()

@@ -17,6 +17,8 @@ from tests.scenarios import vendor_job
 from tests.scenarios.jobs import attempts, rows, status
 from tests.support.ageing import age
 
+pytestmark = pytest.mark.long
+
 
 class Vendor(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -148,7 +150,6 @@ def test_a_day_of_being_put_off_is_a_finding_and_counts_for_max_wait(world, max_
     assert findings(world) == []
 
 
-@pytest.mark.long
 def test_a_container_with_a_wrong_batch_does_no_file(world, vendor):
     world.add(2)
     report = world.pipeline(runner=container(world, vendor, BATCH="0")).run()
@@ -169,7 +170,6 @@ with DAG("verdicts", schedule=None):
 """
 
 
-@pytest.mark.long
 def test_a_dags_run_stays_green(world, airflow):
     for script in ("later", "skip", "ok"):
         world.add(script=script)
