@@ -16,6 +16,7 @@ An address with an unknown scheme belongs to `UNKNOWN`, which can do nothing. It
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
@@ -124,6 +125,7 @@ class Address(NamedTuple):
         return self.rest if self.is_local else self.scheme.lower() + self.rest
 
 
+@lru_cache  # A worker asks about each file's addresses many times.
 def parse(text: str) -> Address:
     scheme, separator, rest = text.partition("://")
     if not separator:

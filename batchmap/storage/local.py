@@ -27,6 +27,7 @@ from batchmap.storage.paths import (
     NOT_THERE,
     address_of,
     explained,
+    flush_name,
     is_taken,
     key_of,
     path_of,
@@ -200,7 +201,8 @@ class LocalStorage(Storage):
                 if is_there:
                     os.replace(written, note)
                 _in_its_folder(uri, partial(os.replace, draft))
-            return True
+        flush_name(uri)  # Or the receipt could outlast the output.
+        return True
 
     def below(self, folder: str) -> list[str]:
         def refuse(error: OSError) -> None:

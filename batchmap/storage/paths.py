@@ -49,6 +49,16 @@ def is_taken(path: str | os.PathLike[str]) -> bool:
     return False
 
 
+def flush_name(path: str | os.PathLike[str]) -> None:
+    """Make a new name outlast a power cut, where the file system can."""
+    with suppress(OSError):
+        folder = os.open(os.path.dirname(path), os.O_RDONLY)  # noqa: PTH120 - pathlib costs more than the call
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
 @contextmanager
 def explained(action: str) -> Iterator[None]:
     try:

@@ -418,3 +418,23 @@ def test_an_imported_file_takes_over_no_output_of_another_file(local, owner, pip
     local.work("{stem}.webm", write, Item(owner, "1", 1), pipeline=pipeline)
     (verdict,) = local.work("{stem}.webm", never, Item("gs://in/up/a.mp4", "1", 1, imported=True))
     assert "is already the output of" in verdict.error
+
+
+@pytest.mark.parametrize(
+    ("template", "handler"), [("{reldir}/{stem}.txt", write), ("{reldir}/", writing("a.txt"))]
+)
+def test_a_local_output_and_its_name_are_flushed_before_its_receipt(local, monkeypatch, template, handler):
+    output, flush, flushed = Path(local.root, "day/a.txt"), os.fsync, []
+
+    def spy(descriptor):
+        flush(descriptor)
+        has_receipt = any(b"done" in log.read_bytes() or "done" in log.name for log in receipts())
+        flushed.append((os.fstat(descriptor).st_ino, output.exists(), has_receipt))
+
+    def receipts():
+        return local.tmp_path.glob("staging/*/*")
+
+    monkeypatch.setattr(os, "fsync", spy)
+
+    assert [each.fate for each in local.work(template, handler, "day/a.mp4")] == [Fate.DONE]
+    assert flushed[-2:] == [(output.stat().st_ino, False, False), (output.parent.stat().st_ino, True, False)]
