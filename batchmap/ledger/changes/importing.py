@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import exists, or_, select
 from sqlalchemy.engine import Connection
 
 from batchmap.errors import ConfigError
@@ -36,7 +36,12 @@ _UNLISTED = {
     "state": State.DONE,
     "imported": True,
 }
-_WAS_DONE = select(events.c.id).where(events.c.item_id == items.c.id, events.c.kind.in_(["done", "imported"]))
+# Pruning removes the events, so the item's row is asked too. Settling a done item sets `result_priority` for good.
+_WAS_DONE = or_(
+    items.c.imported.is_(True),
+    items.c.result_priority.is_not(None),
+    exists().where(events.c.item_id == items.c.id, events.c.kind.in_(["done", "imported"])),
+)
 
 
 def import_keys(
@@ -164,5 +169,5 @@ def _fates(conn: Connection, name: str, keys: Sequence[str]) -> dict[str, str]:
     settled = {State.DONE: "already_done", State.RUNNING: "left_running"}
     return {
         key: settled.get(state, "left_queued" if was_done else "marked")
-        for key, state, was_done in _with_keys(conn, name, keys, items.c.state, _WAS_DONE.exists())
+        for key, state, was_done in _with_keys(conn, name, keys, items.c.state, _WAS_DONE)
     }

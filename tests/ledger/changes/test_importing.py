@@ -56,10 +56,15 @@ def test_waiting_and_failed_items_are_marked_and_running_ones_left(books):
     assert books.counts() == {"running": 1, "done": 3}
 
 
-def test_repeating_an_import_does_not_swallow_an_overwrite(books):
+@pytest.mark.parametrize("is_pruned", [False, True])
+@pytest.mark.parametrize("was_imported", [True, False])
+def test_an_import_does_not_swallow_the_overwrite_of_a_done_file(books, was_imported, is_pruned):
     file = listed("gs://b/a", version="77")
-    import_done(books, [file])
+    import_done(books, [file] if was_imported else [])
     books.see([file])
+    books.work(books.claim())
+    if is_pruned:
+        books.ledger.prune("clips", datetime.now(UTC) + timedelta(hours=1))
     books.see([listed(file.key, version="78")])
     assert import_done(books, [file]).left_queued == 1
     assert books.counts() == {"pending": 1}
