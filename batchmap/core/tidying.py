@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 USUAL_SECONDS = 30.0
 _AT_ONCE = 32
 _A_HANDOUT = 512
+# By address: the pipeline that made it, and the key of its item.
+_Outputs = dict[str, tuple[str, str]]
 
 
 class Tidier:
@@ -132,7 +134,7 @@ class Tidier:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _tidy(self, turn: Round, outputs: dict[str, str], mover: Mover, chore: Chore) -> ChoreEnding:
+    def _tidy(self, turn: Round, outputs: _Outputs, mover: Mover, chore: Chore) -> ChoreEnding:
         if chore.target is None:
             self._require(outputs, mover, chore)
             place, kind = None, mover.remove_version(chore) and "deleted"
@@ -141,14 +143,14 @@ class Tidier:
             kind = bool(place := mover.move(chore)) and "moved"
         return ChoreEnding(chore, kind or ("unseen" if may_be_unmounted(chore.key) else "missed"), place)
 
-    def _require(self, outputs: dict[str, str], mover: Mover, chore: Chore) -> None:
+    def _require(self, outputs: _Outputs, mover: Mover, chore: Chore) -> None:
         """Raises if the file is there and one of its outputs may not be, since it may then be the only copy."""
         for output, maker in outputs.items():
             kept = f"{chore.key} is kept, because its output {output}"
             try:
                 if _is_there(self._storage(service_of(output).scheme), output):
                     continue
-                redo = shlex.join(["batchmap", "requeue", maker, chore.key])
+                redo = shlex.join(["batchmap", "requeue", *maker])
                 problem = BatchmapError(
                     f"{kept} is missing. Make it again with `{redo}`, or delete the file yourself. "
                     "If only the job can see that place, let Airflow see it too."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from batchmap import Files, InTask, Local, Pipeline
+from batchmap import Files, InTask, Local, Pipeline, Results
 from batchmap.errors import ConfigError
 from batchmap.selection import Selection
 from tests.support.ageing import age
@@ -143,6 +143,41 @@ def test_two_inputs_cannot_share_a_final_output_through_a_tidied_stage(tidying, 
     reports = [first.run(), second.run()]
     assert (tmp_path / "final/a.jpg").read_bytes() == b"from the mp4"
     assert any(not each.ok and "already" in str(each) for each in reports)
+
+
+def probe_then_copy(url, place, out):
+    """Only the later stage makes an output. It reads the input by its key, and drops any whitespace."""
+    source = Files(place.inbox, delete_after="7d")
+    probe = Pipeline("probe", source=source, runner=InTask(lambda item: {"size": item.size}), ledger=url)
+    runner = InTask(
+        lambda item: item.out.write_bytes(Path(item.key).read_bytes().strip()), output=f"{out}/{{name}}"
+    )
+    return probe, Pipeline("copy", source=Results(probe), runner=runner, ledger=url)
+
+
+def test_a_later_stages_output_of_a_deleted_file_is_never_replaced(place, ledger_url, tmp_path):
+    probe, later = probe_then_copy(ledger_url, place, tmp_path / "out")
+    place.put(f"{place.inbox}/a", b"first")
+    assert probe.run().ok and later.run().ok
+    age(ledger_url, WEEK)
+    assert probe.run().ok and place.contents(place.inbox) == {}
+    place.put(f"{place.inbox}/a", b"second")
+    assert probe.run().ok and not later.run().ok
+    assert (tmp_path / "out/a").read_bytes() == b"first"
+
+
+def test_a_deletion_asks_as_much_of_a_later_stage_as_of_the_first(place, ledger_url, tmp_path):
+    probe, later = probe_then_copy(ledger_url, place, tmp_path / "out")
+    for name, data in {"good": b"rows", "emptied": b" ", "lost": b"rows"}.items():
+        place.put(f"{place.inbox}/{name}", data)
+    assert probe.run().ok
+    age(ledger_url, WEEK)
+    assert later.run().ok and probe.run().ok
+    assert len(place.contents(place.inbox)) == 3
+    age(ledger_url, WEEK)
+    (tmp_path / "out/lost").unlink()
+    assert f"batchmap requeue copy {place.inbox}/lost" in str(probe.run())
+    assert set(place.contents(place.inbox)) == {"emptied", "lost"}
 
 
 def test_a_redo_still_goes_through_a_stage_that_moves_its_input(place, ledger_url, tmp_path):

@@ -68,10 +68,10 @@ def holds_of(
         made = reader.makers_of(files, makers)
         found += [(file, Hold(Need.HAND_OFF, reader.name)) for file in reader.unreceived_among(made)]
         if any(other.follows(reader) for other in readers):
-            inputs = [
-                (file, row) for file, rows in reader.rows_of(reader.names_of(files)).items() for row in rows
-            ]
-            found += _awaited_by(readers, reader, inputs + made, {reader.name})
+            names = reader.names_of(files)
+            by_file = (*reader.rows_of(names).items(), *reader.archived_as(names).items())
+            inputs = [(file, row) for file, rows in by_file for row in rows]
+            found += _awaited_by(readers, reader, inputs + made, source, {reader.name})
     holds: dict[File, Hold] = {}
     for file, hold in found:
         if file not in holds or holds[file].need in NO_TROUBLE:
@@ -80,9 +80,9 @@ def holds_of(
 
 
 def _awaited_by(
-    readers: list[Reader], maker: Reader, made: list[tuple[File, Row]], seen: set[str]
+    readers: list[Reader], maker: Reader, made: list[tuple[File, Row]], tidier: SourceSpec, seen: set[str]
 ) -> Iterator[tuple[File, Hold]]:
-    """The files whose results a later stage has yet to do or skip, at any distance."""
+    """The files that a later stage needs, at any distance. One that has done a result counts as having had the file."""
     made = [(file, row) for file, row in made if row.result_number is not None]
     for follower in (each for each in readers if made and each.follows(maker) and each.name not in seen):
         its, onward = follower.items_like([row for _, row in made]), []
@@ -97,7 +97,11 @@ def _awaited_by(
                 onward.append((file, own))
             else:
                 yield file, Hold(Need.WORK, follower.name)
-        yield from _awaited_by(readers, follower, onward, seen | {follower.name})
+        done = [(file, own) for file, own in onward if own.state == State.DONE]
+        yield from (
+            (file, Hold(need, follower.name)) for file, need in follower.needs_after_done(done, tidier)
+        )
+        yield from _awaited_by(readers, follower, onward, tidier, seen | {follower.name})
 
 
 def readers_of(conn: Connection, now: datetime, beside: Mapping[str, SourceSpec]) -> list[Reader]:
@@ -121,8 +125,8 @@ class Reader:
         """`used` has the rows of its recent sources, and `today` is its source in the DAG, if that is known."""
         self._conn, self._now, self._used, self._today = conn, now, used, today
         self.name, self._row, self._id = name, row, row and row.id
-        # What it made from each file that it was asked about, and which is to outlast that file.
-        self.outputs: dict[File, set[str]] = defaultdict(set)
+        # What it made from each file that it was asked about, and which is to outlast that file, with its item's key.
+        self.outputs: dict[File, dict[str, str]] = defaultdict(dict)
         self._latest = SourceSpec.from_json(row and row.source)
         # The sources that it may still list. None are left for a pipeline that is no longer used.
         # A template may be given an earlier value again. An edit of the pattern may be a mistake, which gets a
@@ -159,8 +163,7 @@ class Reader:
             if is_awaited or any(row.state in _UNFINISHED for row in users):
                 yield file, Need.COMPANION
             done[file] += _done(users)
-        if self._specs and any(done.values()):  # Nobody is left to act for a pipeline that is no longer used.
-            yield from self._needs_after_done([(file, row) for file in done for row in done[file]], tidier)
+        yield from self.needs_after_done([(file, row) for file in done for row in done[file]], tidier)
 
     def makers_of(self, files: Collection[File], makers: Mapping[str, list[Row]]) -> list[tuple[File, Row]]:
         """This pipeline's items that have one of the files as their output. A folder's item comes once for each."""
@@ -182,7 +185,9 @@ class Reader:
         """This pipeline's items with the keys of another's, by scope and key."""
         if not self._row:
             return {}
-        query = select(*_COLUMNS).where(with_keys(self._conn, self._row, {row.key for row in rows}))
+        query = select(items.c.id, *_COLUMNS).where(
+            with_keys(self._conn, self._row, {row.key for row in rows})
+        )
         return {(row.scope, row.key): row for row in self._conn.execute(query)}
 
     def names_of(self, files: Collection[File]) -> dict[File, set[str]]:
@@ -245,15 +250,18 @@ class Reader:
         moving = [spec for spec in self._specs if spec.move_to and (self._today or self._latest).move_to]
         return any(row.may_be_tidied and _selects(spec, row.key, file) for row in done for spec in moving)
 
-    def _needs_after_done(
+    def needs_after_done(
         self, done: list[tuple[File, Row]], tidier: SourceSpec
     ) -> Iterator[tuple[File, Need]]:
+        """As `needs`, for the files of which it has these done items."""
+        if not (done and self._specs):  # Nobody is left to act for a pipeline that is no longer used.
+            return
         owed = unreceived(self._conn, self._id, {row.id for _, row in done})
         makers = makers_of(self._conn, {row.output for _, row in done if row.output and tidier.delete_after})
         listed_at = max(filter(None, (self._row.listed_at, self._row.pulled_at)), default=self._now)
         for file, row in done:
             if row.output and tidier.delete_after:
-                self.outputs[file].add(row.output)
+                self.outputs[file][row.output] = row.key
             if any(
                 other.id != row.id and other.updated_at > row.updated_at
                 for other in makers.get(row.output, ())

@@ -45,7 +45,7 @@ _OWN_OUTPUT = {
 }
 COMPARED = item_columns(
     "reason scope key version claimed_version state listing modified_at batch_id attempts failures rewrites "
-    "tidied_at priority moved_to output earlier_uploads"
+    "tidied_at priority moved_to earlier_uploads"
 )
 
 
@@ -173,8 +173,11 @@ def _own_outputs(conn: Connection, pipeline: Row, keys: Collection[str]) -> set[
 
 
 def _other_documents(conn: Connection, rows: Sequence[Row]) -> set[int]:
-    """Of items with a new version: those that are another document, whose output must not replace the old one."""
-    if not (rows := [row for row in rows if row.output]):
+    """Of items with a new version: those that are another document, whose outputs must not replace the old ones.
+
+    An item with no output counts too, since a later stage may have made one.
+    """
+    if not rows:
         return set()
     # A run that was killed may have deleted a file without recording it.
     deleting = (

@@ -84,8 +84,8 @@ class Handout(NamedTuple):
     abandoned: list[Chore]
     # Why each of the others is left where it is.
     holds: list[Hold]
-    # For each chore's id: the outputs that must be there before its file is deleted, and whose each is.
-    outputs: dict[int, dict[str, str]]
+    # For each chore's id: the outputs that must be there before its file is deleted, and each one's pipeline and key.
+    outputs: dict[int, dict[str, tuple[str, str]]]
     # The last one's `since` and id, to go on from.
     end: tuple[datetime, int]
 
@@ -171,7 +171,9 @@ def take(
         if is_wanted and row.id in asked_for and not hold:
             handout.wanted.append(chore)
             handout.outputs[row.id] = {
-                output: each.name for each in readers for output in each.outputs.get(files[row.id], ())
+                output: (each.name, key)
+                for each in readers
+                for output, key in each.outputs[files[row.id]].items()
             }
             changes[row.id] = held | begun | {"target": target_key}
         elif again:  # What its last try did is undone, and then it waits like the others.
@@ -284,9 +286,9 @@ def _note_gone(conn: Connection, pipeline: Row, reader: Reader, gone: Mapping[Fi
     moved_to = {row.id: gone[file] for row, file in same if row.state == State.DONE}
     moved_to |= {row.id: gone[file] for file, its in reader.archived_as(names).items() for row in its}
     update_many(conn, items, {id_: {"moved_to": to} for id_, to in moved_to.items()}, tidied_at=pipeline.now)
-    # An item that is not done may still have an output, as when it was done, requeued and then skipped.
-    # With its input deleted, the next upload must not replace that.
-    orphaned = [row.id for row, file in same if row.output and not gone[file] and row.id not in moved_to]
+    # An item that is not done may still have outputs, as when it was done, requeued and then skipped.
+    # With its input deleted, the next upload must not replace those.
+    orphaned = [row.id for row, file in same if not gone[file] and row.id not in moved_to]
     one_more = func.coalesce(items.c.earlier_uploads, 0) + 1
     update_where(conn, items, among(conn, items.c.id, orphaned), earlier_uploads=one_more)
     review(conn, pipeline, SourceSpec.from_json(pipeline.source).companions, [row.id for row, _ in had])
