@@ -253,8 +253,9 @@ class Files(Source):
         text = period or normalise(host.calendar().render(self.pattern))
         pattern = Pattern.parse(text, self.exclude, self.ready_when)
         log.info("Listing %s%s", pattern.root, pattern.glob)
-        fixed = "" if TEMPLATE.match(self.pattern) else Pattern.parse(self.pattern).root
-        return replace(pattern, fixed_root=fixed or None)
+        # A day without files has no folder. The one that a Variable or param names must exist, like any other.
+        may_be_missing = (spec := self.spec(host)).is_dated and pattern.root.startswith(spec.fixed_folder)
+        return replace(pattern, fixed_root=spec.fixed_folder) if may_be_missing else pattern
 
 
 # An id or a number. Old ids start with a domain and a colon.

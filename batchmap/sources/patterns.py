@@ -164,7 +164,7 @@ class Pattern:
     root: str
     glob: str
     exclude: tuple[str, ...] = ()
-    # For a rendered template: the part that must exist. A day without files has no folder.
+    # For a dated pattern: the part that must exist. A day without files has no folder.
     fixed_root: str | None = None
     # A listing also gives the files that are named like these companions.
     ready_when: tuple[str, ...] = ()

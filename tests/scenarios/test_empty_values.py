@@ -93,6 +93,7 @@ def test_a_value_in_an_archive_stays_text(world, run_world, customers):
 def test_a_wildcard_is_text_and_a_template_may_say_what_empty_means(
     world, run_world, customers, template, value, taken
 ):
+    (world.folder / "customers/*").mkdir()
     source = {"pattern": f"{world.folder}/customers/{template}/**/*.txt"}
     assert run_world(source=source, conf={"customer": value}).ok
     assert world.handled() == once(customers[:taken])

@@ -106,6 +106,7 @@ def test_a_run_with_another_param_does_not_release_the_usual_folder(place, ledge
     reader = reading(ledger_url, Files(f"{place.inbox}/{{{{ params.customer }}}}/*.mp4"))
     mover = place.pipeline(ledger_url, move_to=place.archive)
     fill(place, "usual/listed.mp4")
+    fill(place, "other/notes.txt")
     reader.steps(WithCustomer("usual")).discover(None)
     reader.steps(WithCustomer("other")).discover(None)
     fill(place, "usual/unlisted.mp4")

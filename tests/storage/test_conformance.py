@@ -17,6 +17,7 @@ from batchmap.storage.place import Chore, VersionGone
 from batchmap.storage.read_ahead import ReadAhead, Recent
 from batchmap.worker.addresses import Output
 from tests.sources.test_files import listing
+from tests.support.days import OnDay
 from tests.support.sshd import Sshd
 
 
@@ -139,6 +140,17 @@ def test_a_listing_follows_the_pattern_and_gives_companions(place):
 def test_a_missing_bucket_or_folder_is_no_empty_listing(place):
     with pytest.raises(NotThere):
         listing(Files(f"{place.absent}*.mp4"))
+
+
+def test_only_a_date_may_leave_a_template_without_its_folder(place):
+    def keys(template, setting):
+        return [key for page in Files(template).pages(OnDay(1, setting), {}) for key in page.versions]
+
+    assert keys("{{ setting }}/{{ ds }}/*", place.root.rstrip("/")) == []
+    around, _, absent = place.absent.rstrip("/").rpartition("/")
+    for rest in ("*", "{{ ds }}/*"):
+        with pytest.raises(NotThere):
+            keys(f"{around}/{{{{ setting }}}}/{rest}", absent)
 
 
 def test_staging_keeps_the_first_create_only_write_and_is_cleared(place, storage):

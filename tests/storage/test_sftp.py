@@ -284,16 +284,8 @@ class TestListing:
         assert sorted(partner.seen) == [b"late", b"on time"]
 
     def test_a_day_without_a_folder_on_a_host_that_a_template_names(self, partner):
-        class Named(OnDay):
-            def render(self, template, tick=None):
-                return (
-                    super().render(template, tick).replace("{{ host }}", f"127.0.0.1:{partner.server.port}")
-                )
-
-            def shape(self, template):
-                return self.render(template)
-
-        assert list(Files(f"sftp://{{{{ host }}}}{partner.drop}/{{{{ ds }}}}/*").pages(Named(1), {})) == []
+        source = Files(f"sftp://{{{{ setting }}}}{partner.drop}/{{{{ ds }}}}/*")
+        assert list(source.pages(OnDay(1, f"127.0.0.1:{partner.server.port}"), {})) == []
 
     @pytest.mark.parametrize("folders", [1, 200])
     def test_ten_thousand_files_cost_no_request_each(self, partner, folders):

@@ -13,20 +13,23 @@ def tick_of(day):
 
 
 class OnDay(Host):
-    """A daily schedule without Airflow, at a day of March 2026. `{{ ds }}` is the day of the month."""
+    """A daily schedule without Airflow, at a day of March 2026. `{{ ds }}` is the day of the month.
 
-    def __init__(self, day):
-        self.now = tick_of(day)
+    `{{ setting }}` is a Variable, which has that value.
+    """
+
+    def __init__(self, day, setting=""):
+        self.now, self.setting = tick_of(day), setting
         super().__init__(Run(f"day-{day}", interval=self.now.interval))
 
     def calendar(self):
         return self
 
     def render(self, template, tick=None):
-        return template.replace("{{ ds }}", f"{(tick or self.now).date:%d}")
+        return self.shape(template).replace(ANY_DATE, f"{(tick or self.now).date:%d}")
 
     def shape(self, template):
-        return template.replace("{{ ds }}", ANY_DATE)
+        return template.replace("{{ ds }}", ANY_DATE).replace("{{ setting }}", self.setting)
 
     def ticks_between(self, after, before):
         return [tick for tick in map(tick_of, range(400)) if after < tick.date < before]
