@@ -61,7 +61,8 @@ class Walk(ABC):
     def __init__(self, pattern: Pattern, storage: Storage) -> None:
         self._pattern, self._storage = pattern, storage
         self._unlisted: list[str] = []
-        self._links: list[_Folder] = []
+        self._linked_folders: list[_Folder] = []
+        self._linked_files: list[Link] = []
         # By real path. A folder is scanned again only if another path to it lets the pattern select other names.
         self._visits: dict[str, tuple[tuple[Reach, str], ...]] = {}
 
@@ -75,11 +76,11 @@ class Walk(ABC):
     def pages(self) -> Iterator[Page]:
         """Each holds neighbouring keys, so that the ledger can compare it in one range scan."""
         pattern, real = self._pattern, self._storage.real_folder
-        self._root = _Folder(0, pattern.root, real(pattern.root), frozenset(), Reach.of(pattern))
+        root = _Folder(0, pattern.root, real(pattern.root), frozenset(), Reach.of(pattern))
         if not (pattern.is_literal and self._storage.is_folder(pattern.prefix)):
-            yield from self._pages_of(self._below(self._root))
+            yield from self._pages_of(self._below(root))
         # The folder around a named one is not scanned, since it need not be readable.
-        elif named := self._enter(self._root, pattern.folder):
+        elif named := self._enter(root, pattern.folder):
             yield from self._pages_of(self._below(named._replace(real=real(named.path))))
         linked = self._linked()
         while paths := sorted(islice(linked, _LINKED_SORTED_AT_ONCE)):
@@ -92,11 +93,13 @@ class Walk(ABC):
             yield self._page(some)
 
     def _linked(self) -> Iterator[str]:
-        while self._links:
-            yield from self._below(heapq.heappop(self._links))
+        while self._linked_folders:
+            yield from self._below(heapq.heappop(self._linked_folders))
+        # Last, since only now are all the paths to their files known.
+        yield from (link.path for link in self._linked_files if not self._repeats_a_match(link))
 
     def _below(self, top: _Folder) -> Iterator[str]:
-        """Paths with no further link to a folder in them, in key order."""
+        """Paths with no further link in them, in key order."""
         # Not recursion: a tree may be deeper than Python's stack.
         stack = [self._contents(top)]
         while stack:
@@ -110,39 +113,45 @@ class Walk(ABC):
                 stack.pop()
 
     def _contents(self, folder: _Folder) -> Iterator[str | _Folder]:
+        """Its links are kept for later."""
         visits = self._visits.get(folder.real, ())
         is_known = folder.real in folder.above or any(reach == folder.reach for reach, _ in visits)
         if is_known or (scan := self._scan(folder)) is None:
-            return iter(())
+            return
         self._visits[folder.real] = (*visits, (folder.reach, folder.path))
-        paths = sorted(scan.paths + [link.path for link in scan.links if self._counts_as_file(folder, link)])
+        links = {link.path: link for link in scan.links if self._leads_to_a_file(folder, link)}
+        paths = sorted([*scan.paths, *links])
         select, root_length = self._pattern.select, len(self._pattern.root)
         wanted = select(paths, root_length)
         for _, earlier in visits:
             taken = select([earlier + path[len(folder.path) :] for path in paths], root_length)
             wanted = [now and not before for now, before in zip(wanted, taken, strict=True)]
             wanted = self._pattern.or_companions(paths, wanted)
-        found = (
-            path if is_wanted else self._enter(folder, path) if path[-1] == "/" else None
-            for path, is_wanted in zip(paths, wanted, strict=True)
-        )
-        return filter(None, found)
+        for path, is_wanted in zip(paths, wanted, strict=True):
+            if is_wanted and path in links:
+                self._linked_files.append(links[path])
+            elif is_wanted:
+                yield path
+            elif path[-1] == "/" and (inner := self._enter(folder, path)):
+                yield inner
 
-    def _counts_as_file(self, parent: _Folder, link: Link) -> bool:
-        """A link to a folder is kept for later."""
+    def _leads_to_a_file(self, parent: _Folder, link: Link) -> bool:
+        """Any other link is dealt with here."""
         if link.refusal:
             if self._pattern.takes(link.path) or self._enter(parent, f"{link.path}/"):
                 self._pass_over(link.path, link.refusal)
         elif not link.real.endswith("/"):
-            return not self._repeats_a_match(parent, link)
+            return True
         elif folder := self._enter(parent, f"{link.path}/"):
             made = max(link.made, parent.linked_at)
-            heapq.heappush(self._links, folder._replace(linked_at=made, real=link.real))
+            heapq.heappush(self._linked_folders, folder._replace(linked_at=made, real=link.real))
         return False
 
-    def _repeats_a_match(self, parent: _Folder, link: Link) -> bool:
-        around = (each for each in (parent, self._root) if link.real.startswith(each.real))
-        paths = [each.path + link.real.removeprefix(each.real) for each in around]
+    def _repeats_a_match(self, link: Link) -> bool:
+        """By the nearest folder that was scanned, since the file's own may only be unreadable for now."""
+        around = (link.real[: slash.end()] for slash in re.finditer("/", link.real))
+        nearest = max(filter(self._visits.__contains__, around), key=len, default="")
+        paths = [path + link.real.removeprefix(nearest) for _, path in self._visits.get(nearest, ())]
         # A companion is looked for under its own name, and is no item.
         is_companion = any(map(self._pattern.companions.resembles, [link.path, *paths]))
         return not is_companion and any(map(self._pattern.takes, paths))
@@ -170,7 +179,9 @@ class LocalWalk(Walk):
             yield from super().pages()
 
     def _scan(self, folder: _Folder) -> Scan | None:
-        if folder is self._root and self._pattern.is_literal:  # One file, whose folder need not be readable.
+        if (
+            self._pattern.is_literal and folder.path == self._pattern.root
+        ):  # One file, whose folder need not be readable.
             file = self._pattern.prefix
             return Scan(list({file, *self._pattern.companions.companions_of(file)}))
         try:
@@ -235,8 +246,8 @@ class RemoteWalk(Walk):
         except NotThere:
             if fixed_root is None:
                 raise
-            # A day without files has no folder, which is no error if the folder before the template exists.
-            # There is none to check if the template also names the host.
+            # A day without files has no folder, which is no error if the folder before the date exists.
+            # There is none to check if the host changes from run to run too.
             if parse(fixed_root).bucket:
                 with self._storage.serving("source", fixed_root, "list"):
                     self._storage.scan(fixed_root)

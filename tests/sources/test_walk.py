@@ -95,6 +95,15 @@ def test_a_link_that_is_added_later_changes_no_key(tmp_path):
     assert names(tmp_path) == ["c/c", "z/a", "z/hour/b"]
 
 
+def test_a_link_to_a_file_counts_only_if_no_path_to_that_file_is_selected(tmp_path):
+    tree(tmp_path, "disk/day/a.csv", "in/b.csv")
+    tree(tmp_path, disk="disk", first="disk/day/a.csv", second="in/b.csv")
+    assert names(tmp_path) == ["b.csv", "disk/day/a.csv"]
+    assert names(tmp_path, exclude="*.csv") == ["first", "second"]
+    tree(tmp_path, up=".")  # The path up/in/b.csv goes round in a circle, so no listing gives it.
+    assert names(tmp_path, exclude="/b.csv") == ["disk/day/a.csv", "second"]
+
+
 def test_folders_that_all_link_to_each_other_are_walked_once(tmp_path):
     for one in range(20):
         tree(tmp_path, f"out/{one}/file")
