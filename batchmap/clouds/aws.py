@@ -116,6 +116,7 @@ def explained(action: str, *, missing: str, permission: str, if_denied: str = ""
     """Turn boto3's error into one message. Only `Unavailable` leaves the request's effect in doubt."""
     require_boto3()
     from botocore import exceptions as boto
+    from urllib3.exceptions import HTTPError
 
     try:
         yield
@@ -145,5 +146,5 @@ def explained(action: str, *, missing: str, permission: str, if_denied: str = ""
         raise ConfigError(f"Cannot {action}: no AWS region. Set region=, such as 'us-east-1'.") from None
     except boto.ParamValidationError as error:
         raise ConfigError(f"Cannot {action}. {error}") from None
-    except (boto.BotoCoreError, OSError) as error:
+    except (boto.BotoCoreError, OSError, HTTPError) as error:  # boto3 wraps no TLS error within a body.
         raise Unavailable(f"Cannot {action} just now: {error}") from None

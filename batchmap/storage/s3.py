@@ -201,9 +201,10 @@ class S3Storage(BucketStorage):
     def get(self, key: str, version: str, size: int, path: Path) -> Path:
         from botocore.exceptions import HTTPClientError, IncompleteReadError
         from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+        from urllib3.exceptions import SSLError
 
         # The client retries a request, but not a body that breaks off.
-        broke_off = retry_if_exception_type((HTTPClientError, IncompleteReadError))
+        broke_off = retry_if_exception_type((HTTPClientError, IncompleteReadError, SSLError))
         retrying = Retrying(retry=broke_off, stop=stop_after_attempt(_ATTEMPTS), reraise=True)
         with _reading(key, "NoSuchKey", "PreconditionFailed"):
             retrying(self._download, key, version, path)

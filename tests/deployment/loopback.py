@@ -1,5 +1,6 @@
 """HTTPS in front of a fake, since plain HTTP never asks for credentials."""
 
+import os
 import select
 import socket
 import socketserver
@@ -22,7 +23,8 @@ def make_certificate(folder):
 
 
 @contextmanager
-def over_https(endpoint, certificate):
+def over_https(endpoint, certificate, garbles=lambda data: False):
+    """`garbles` sees each piece that passes, and says whether to send bytes that are no TLS in its place."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, certificate.with_suffix(".key"))
 
@@ -33,6 +35,9 @@ def over_https(endpoint, certificate):
             socket.create_connection(("127.0.0.1", urlsplit(endpoint).port)) as back,
         ):
             while data := (source := select.select([front, back], [], [])[0][0]).recv(65536):
+                if garbles(data):
+                    os.write(front.fileno(), bytes(100))
+                    return
                 (back if source is front else front).sendall(data)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), relay) as server:

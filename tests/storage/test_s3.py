@@ -6,6 +6,7 @@ from batchmap.host import Host
 from batchmap.sources import listing
 from batchmap.sources.patterns import Pattern
 from batchmap.storage.s3 import S3Storage
+from tests.deployment.loopback import make_certificate, over_https
 
 
 class NoCredentials(Host):
@@ -81,6 +82,27 @@ def test_trouble_never_reads_as_not_there(aws, access):
     aws.deny("work")
     with pytest.raises(ConfigError, match="s3:GetObject"):
         storage.has("s3://work/a.mp4", "etag@1")
+
+
+def test_a_tls_error_within_a_body_is_not_the_files_fault(aws, access, tmp_path, monkeypatch):
+    aws.put(key := "s3://work/a.mp4", content := bytes(200_000) + b"!")
+    version, faults = versions(access, key)[key], [True]
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate := make_certificate(tmp_path)))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+
+    def garbles(data):
+        return data.endswith(b"!") and faults and faults.pop()
+
+    with over_https(aws.endpoint, certificate, garbles) as endpoint:
+        storage = S3Storage(AwsAccess(endpoint=endpoint))
+        assert storage.fetch(key, version, tmp_path).read_bytes() == content
+        assert not faults
+        faults += [True] * 100
+        with pytest.raises(Unavailable):
+            storage.fetch(key, version, tmp_path)
+        with pytest.raises(Unavailable):
+            storage.read(key)
 
 
 @pytest.mark.parametrize(
