@@ -285,14 +285,16 @@ class GcsStorage(BucketStorage):
     # Writing.
 
     def put_bytes(self, uri: str, data: bytes, *, replace: bool) -> None:
-        with suppress(PreconditionFailed):
-            try:
-                self.blob(uri).upload_from_string(
-                    data, if_generation_match=None if replace else 0, retry=RETRY
-                )
-            except BadRequest:
-                self._refuse_zonal(split(uri)[0])
+        try:
+            self.blob(uri).upload_from_string(data, if_generation_match=None if replace else 0, retry=RETRY)
+        except PreconditionFailed:
+            if (
+                replace
+            ):  # We set no condition, so it is a policy's, such as one that demands an encryption key.
                 raise
+        except BadRequest:
+            self._refuse_zonal(split(uri)[0])
+            raise
 
     def _refuse_zonal(self, bucket: str) -> None:
         """It asks for the storage layout, since roles on objects allow that but not reading the bucket."""

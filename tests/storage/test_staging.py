@@ -2,6 +2,9 @@ import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from batchmap.errors import BatchmapError
 from batchmap.storage import storage_for
 
 
@@ -28,3 +31,10 @@ def test_a_folder_that_cannot_be_removed_is_logged_and_a_flat_bucket_is_not(gcs,
     gcs.deny("work")
     storage.remove_folder("gs://work/token")
     assert "gs://work/token may be left behind" in caplog.text
+
+
+def test_a_policy_that_fails_a_write_as_a_precondition_is_not_taken_for_success(gcs):
+    gcs.create_bucket("work")
+    gcs.fail("upload", status=412, times=None)
+    with pytest.raises(BatchmapError, match=r"Cannot write staging files.* 412"):
+        storage_for("gs://work").write("gs://work/token/0.done", b"{}")
