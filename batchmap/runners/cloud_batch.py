@@ -14,6 +14,7 @@ from batchmap.clouds import commands
 from batchmap.clouds.gcp import REQUEST_TIMEOUT, explained
 from batchmap.errors import ConfigError, missing_extra
 from batchmap.model import Ending, Handle, Outcome
+from batchmap.protocol import SECRET_VARIABLE
 from batchmap.runners.google import GoogleRunner
 from batchmap.runners.invocation import OWN_VARIABLES, Launch, checked_arguments
 from batchmap.text.times import Duration
@@ -230,11 +231,16 @@ class CloudBatch(GoogleRunner):
     def _task(self, launch: Launch) -> dict[str, Any]:
         words = self.command_for(launch)
         entrypoint = words.pop(0) if self.command else ""
+        # The worker tells a secret by its variable's name, so each comes a second time under one that it masks.
+        to_mask = {SECRET_VARIABLE + name: path for name, path in self.secrets.items()}
         return {
             "runnables": [
                 {"container": {"image_uri": self.image, "entrypoint": entrypoint, "commands": words}}
             ],
-            "environment": {"variables": self.environment(launch), "secret_variables": self.secrets},
+            "environment": {
+                "variables": self.environment(launch),
+                "secret_variables": self.secrets | to_mask,
+            },
             "compute_resource": self._resources,
             "max_run_duration": self._time_limit,
             # With this policy, no other failure is retried: the ledger counts those attempts.

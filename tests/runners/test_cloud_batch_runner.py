@@ -55,6 +55,14 @@ def test_the_job_asks_for_the_machine_that_was_named(harness):
     assert job.spec.labels == allocation.labels == {"team": "video"}
 
 
+def test_a_secret_is_masked_whatever_its_variable_is_called(harness):
+    harness.add("a")
+    harness.service.secrets[secret := "projects/p/secrets/s/versions/latest"] = "hunter2"
+    harness.service.add_image("loud:1", ["batchmap", "exec", "--", "sh", "-c", 'echo "bad $KEY" >&2; exit 1'])
+    report = harness.pipeline(harness.runner("loud:1", secrets={"KEY": secret})).run()
+    assert report.failures[0].error.endswith("bad ***")
+
+
 @pytest.mark.parametrize(("retries", "outcome"), [(0, Outcome.PREEMPTED), (1, Outcome.SUCCEEDED)])
 def test_a_preemption_uses_no_attempt_and_repeats_no_finished_file(harness, retries, outcome):
     finished, interrupted = harness.add("a"), harness.add("b", "hang")
