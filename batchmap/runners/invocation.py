@@ -280,9 +280,13 @@ class Invocation:
 
 
 def checked_arguments(arguments: Sequence[object], setting: str) -> list[str]:
-    if isinstance(arguments, str):
+    if isinstance(arguments, str | Mapping | set):
         raise ConfigError(f"{setting} must be a list, such as ['ffprobe', '{{path}}']: no shell splits it.")
-    return [str(argument) for argument in arguments]
+    if None in (given := list(arguments)):
+        raise ConfigError(
+            f"{setting} holds None, which the program would get as 'None'. Give a value, or leave it out."
+        )
+    return list(map(str, given))
 
 
 def _scripts(words: Sequence[str]) -> Iterator[str]:

@@ -81,6 +81,6 @@ def _key(value: object) -> str:
 
 def _as_text(value: object) -> str:
     """Only where the text is the same in every process; a default repr holds a memory address."""
-    if type(value).__str__ is object.__str__:
-        raise TypeError(f"a {type(value).__name__} has no stable text")
+    if type(value).__str__ is object.__str__ or isinstance(value, bytes | bytearray):  # It would be "b'…'".
+        raise TypeError(f"a {type(value).__name__} object has no stable text")
     return str(value)

@@ -89,7 +89,16 @@ def test_a_missing_program_is_named(on_local):
     assert "'no-such-program' was not found" in str(on_local.pipeline(on_local.refused_runner()).run())
 
 
-@pytest.mark.parametrize(("command", "message"), [("ffprobe {path}", "must be a list"), ([], "empty")])
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ffprobe {path}", "must be a list"),
+        ({"ffprobe", "{path}"}, "must be a list"),
+        ({"ffprobe": "{path}"}, "must be a list"),
+        (["cp", "{path}", None], "holds None"),
+        ([], "empty"),
+    ],
+)
 def test_a_command_that_cannot_work_is_refused(command, message):
     with pytest.raises(ValueError, match=message):
         Local(command)

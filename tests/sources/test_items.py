@@ -43,7 +43,7 @@ def test_values_keep_their_order_and_become_text():
         ]
 
 
-@pytest.mark.parametrize("values", ["Account", None, [""], [None], ["x" * 3000], [object()]])
+@pytest.mark.parametrize("values", ["Account", None, [""], [None], ["x" * 3000], [object()], [b"a"]])
 def test_values_that_cannot_work_are_refused(values):
     with pytest.raises(ConfigError, match=r"Items\(\)"):
         listing(Items(lambda: values))
