@@ -79,19 +79,18 @@ def _plan(deployed: Deployed, shown: int) -> dict[str, Any]:
     from batchmap.tasks.inspecting import scheduled_runs, terminal_host
 
     now, counted = datetime.now(UTC), islice(scheduled_runs(deployed.dag), _MOST_RUNS_COUNTED)
-    due = sum(1 for _ in takewhile(lambda each: each.starts <= now, counted))
-    upcoming = list(islice(scheduled_runs(deployed.dag), shown))
+    due = sum(1 for _ in takewhile(lambda run: run[0] <= now, counted))
     facts: dict[str, Any] = {
         "dag": deployed.dag.dag_id,
         "pipeline": deployed.pipeline.name,
         "due_at_once": due,
         "max_active_runs": deployed.dag.max_active_runs,
         "runs": [
-            {"starts": each.starts, "interval": each.interval and each.interval._asdict()}
-            for each in upcoming
+            {"starts": starts, "interval": interval and interval._asdict()}
+            for starts, interval in islice(scheduled_runs(deployed.dag), shown)
         ],
     }
-    host = terminal_host(deployed.dag, next(iter(upcoming), None))
+    host = terminal_host(deployed.dag)
     assert host.run is not None
     try:
         result = plan_run(

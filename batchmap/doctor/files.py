@@ -68,9 +68,8 @@ def _first_match(source: Source, host: Host) -> Check:
     companions, pages = source.spec(host).companions, iter(source.pages(host, {}))
     for page in islice(pages, _PAGES_SEARCHED):
         for key in filterfalse(companions.resembles, page.versions):
-            source.finder(host)(
-                Item(key, page.versions[key], 0)
-            )  # Listing and reading are separate permissions.
+            # Listing and reading are separate permissions.
+            source.finder(host)(Item(key, page.versions[key], 0))
             return Check("source", Result.OK, f"{source!r} lists, for example, {key}")
     if next(pages, None) is not None:
         return Check(

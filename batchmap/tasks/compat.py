@@ -44,6 +44,7 @@ if TYPE_CHECKING or AIRFLOW_3:
     from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
     from airflow.sdk.definitions.mappedoperator import MappedOperator
     from airflow.sdk.definitions.xcom_arg import MapXComArg, PlainXComArg
+    from airflow.sdk.execution_time.context import ConnectionAccessor, VariableAccessor
     from airflow.sdk.execution_time.xcom import XCom
 else:
     from airflow import DAG
@@ -61,6 +62,7 @@ else:
     from airflow.operators.empty import EmptyOperator
     from airflow.operators.python import get_current_context
     from airflow.stats import Stats
+    from airflow.utils.context import ConnectionAccessor, VariableAccessor
     from airflow.utils.task_group import TaskGroup
 
 log = logging.getLogger(__name__)
@@ -287,8 +289,16 @@ def _timetable_of(dag: Any) -> Any:
     return resolve_name("airflow.serialization.encoders:coerce_to_core_timetable")(dag.timetable)
 
 
-def macros() -> Any:
-    return _first_of("airflow.sdk.execution_time.macros", "airflow.macros")
+def template_helpers() -> dict[str, Any]:
+    """The template variables that are the same in every run."""
+    return {
+        "macros": _first_of("airflow.sdk.execution_time.macros", "airflow.macros"),
+        "var": {
+            "value": VariableAccessor(deserialize_json=False),
+            "json": VariableAccessor(deserialize_json=True),
+        },
+        "conn": ConnectionAccessor(),
+    }
 
 
 def _first_of(newer: str, older: str) -> Any:

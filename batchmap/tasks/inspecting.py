@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache
 from importlib import import_module
-from itertools import starmap
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -59,11 +58,6 @@ class Deployed(NamedTuple):
     waker: str | None = None
 
 
-class Scheduled(NamedTuple):
-    starts: datetime
-    interval: Interval | None
-
-
 def pipelines_in(path: str | os.PathLike[str]) -> list[Deployed]:
     """Each pipeline of each DAG in the file."""
     bag = compat.dag_bag(str(Path(path).absolute()))
@@ -83,43 +77,36 @@ def pipelines_in(path: str | os.PathLike[str]) -> list[Deployed]:
     return deployed
 
 
-def scheduled_runs(dag: Any) -> Iterator[Scheduled]:
-    """The runs that the scheduler would create for a DAG that has never run."""
+def scheduled_runs(dag: Any) -> Iterator[tuple[datetime, Interval | None]]:
+    """The start and the interval of each run that the scheduler would create for a DAG that has never run."""
     earliest = min(filter(None, [dag.start_date, *(task.start_date for task in dag.tasks)]), default=None)
-    return starmap(Scheduled, compat.scheduled_runs(dag, earliest, dag.end_date, catchup=dag.catchup))
+    return compat.scheduled_runs(dag, earliest, dag.end_date, catchup=dag.catchup)
 
 
-def terminal_host(dag: Any, scheduled: Scheduled | None) -> AirflowHost:
+def terminal_host(dag: Any) -> AirflowHost:
     """This machine's Airflow, for Variables and connections, as the DAG's next run would see it."""
-    now = datetime.now(UTC)
-    interval = (scheduled and scheduled.interval) or Interval(now, now)
+    now, scheduled = datetime.now(UTC), next(scheduled_runs(dag), None)
+    interval = (scheduled and scheduled[1]) or Interval(now, now)
     dates = compat.date_variables(Tick(interval.start, interval))
     return AirflowHost(
         {
             **dates,
+            **compat.template_helpers(),
             "dag": dag,
+            "task": next(filter(pipeline_of, dag.tasks)),
             "dag_run": SimpleNamespace(conf={}, run_type="scheduled" if scheduled else "manual", **dates),
             "ti": SimpleNamespace(dag_id=dag.dag_id),
             "run_id": f"plan__{now.isoformat()}",
             "params": dag.params,
-            "macros": compat.macros(),
-            "var": SimpleNamespace(value=_Variables()),
         }
     )
-
-
-class _Variables:
-    def __getitem__(self, name: str) -> object:
-        if (value := compat.variable(name)) is None:
-            raise KeyError(name)
-        return value
 
 
 def check_dag_file(dag_file: str | os.PathLike[str], *, in_task: bool = False) -> Answer:
     lines, records, all_checks = [], [], []
     has_database = in_task or connect()
     for deployed in pipelines_in(dag_file):
-        host = terminal_host(deployed.dag, next(scheduled_runs(deployed.dag), None))
+        host = terminal_host(deployed.dag)
         host.sees_all_settings = has_database
         checks = [
             *([] if has_database else [Check("airflow", Result.UNCHECKED, NOT_READ)]),

@@ -92,6 +92,29 @@ def test_the_admin_dag_imports_a_list_from_a_bucket(airflow, world, gcs, dags):
     assert list(world.handled()) == new
 
 
+def test_a_pattern_reads_variables_and_connections_as_in_a_run(tmp_path):
+    (folder := tmp_path / "in/a/b/c/airflow").mkdir(parents=True)
+    (folder / "1.txt").touch()
+    (tmp_path / "dag.py").write_text(
+        """
+from batchmap import Files, Local, Pipeline, tasks
+from batchmap.tasks.compat import DAG
+
+parts = ["var.value.root", "var.value.get('unset', 'a')", "var.json.names.b", "conn.drop.host", "task.owner"]
+source = Files("".join("{{ %s }}/" % part for part in parts) + "*.txt")
+with DAG("notes", schedule=None):
+    tasks.process(Pipeline("notes", source=source, runner=Local(["cat", "{path}"])))
+"""
+    )
+    env = isolated_environment(tmp_path) | {
+        "AIRFLOW_VAR_ROOT": str(tmp_path / "in"),
+        "AIRFLOW_VAR_NAMES": '{"b": "b"}',
+        "AIRFLOW_CONN_DROP": "fs://c",
+    }
+    done = subprocess.run(["batchmap", "plan", tmp_path / "dag.py"], env=env, capture_output=True, text=True)
+    assert str(folder / "1.txt") in done.stdout, done.stdout + done.stderr
+
+
 @pytest.mark.service
 @pytest.mark.parametrize("command", ["doctor", "plan"])
 def test_without_airflows_database_it_is_short_and_says_what_it_could_not_read(command, tmp_path, dags, env):

@@ -50,11 +50,9 @@ class AirflowCalendar:
 
     def render(self, template: str, tick: Tick | None = None) -> str:
         """Each value stays text, also one such as `[1]`."""
-        self._require_an_interval(template)
         return self._render(template, self._dates(tick) if tick else {})
 
     def shape(self, template: str) -> str:
-        self._require_an_interval(template)
         constants = {
             name for name, value in (self._dag.user_defined_macros or {}).items() if not callable(value)
         }
@@ -87,6 +85,7 @@ class AirflowCalendar:
         dates: Mapping[str, Any],
         edit: Callable[[nodes.Template], None] = lambda tree: None,
     ) -> str:
+        self._require_an_interval(template)
         try:
             tree = self._environment.parse(template)
             # Only those that it uses: in Airflow 2, reading a deprecated variable warns.
