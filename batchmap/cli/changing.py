@@ -15,8 +15,8 @@ from batchmap.cli.options import (
     confirm,
     dry_run_option,
     json_option,
+    just_one,
     ledger_option,
-    not_blank,
     open_ledger,
     read_key_file,
     reason_option,
@@ -113,7 +113,7 @@ def import_command(
     from batchmap.admin.changes import import_done
 
     ledger = open_ledger(ledger_url, create=True)
-    keys = read_key_file(file, "The list", is_known_to(ledger, name, prefix))
+    keys = read_key_file(file, "The file", is_known_to(ledger, name, prefix))
     return _after_asking(partial(import_done, ledger, name, keys, prefix, who(), reason), dry_run, yes)
 
 
@@ -130,9 +130,8 @@ def pause(name: str, reason: str | None, yes: bool, ledger_url: str) -> Answer:
     ledger = open_ledger(ledger_url, create=True)
 
     def warn(warnings: list[str], may_be_mistyped: bool) -> None:
-        may_lack_option = (
-            ledger_url == DEFAULT_LEDGER and not ledger.condition().revision
-        )  # A forgotten --ledger.
+        # A forgotten --ledger.
+        may_lack_option = ledger_url == DEFAULT_LEDGER and not ledger.condition().revision
         if (may_be_mistyped or may_lack_option) and not yes:
             confirm([*warnings, f"Would pause {name} before its first run."])
         else:
@@ -154,8 +153,10 @@ def resume(name: str, ledger_url: str) -> Answer:
 
 @click.command()
 @click.argument("name")
-@click.option("--run", "run_id", metavar="RUN_ID", callback=not_blank, help="Only this run's jobs.")
-@click.option("--execution", metavar="NAME", callback=not_blank, help="Only this job.")
+@click.option(
+    "--run", "run_id", metavar="RUN_ID", multiple=True, callback=just_one, help="Only this run's jobs."
+)
+@click.option("--execution", metavar="NAME", multiple=True, callback=just_one, help="Only this job.")
 @click.option("--wait", default="60s", show_default=True, help="How long to wait for the jobs to stop.")
 @click.option(
     "--give-up",

@@ -33,9 +33,19 @@ def _ledger_url(context: click.Context, option: click.Parameter, url: str | None
 
 def not_blank(context: click.Context, _: click.Parameter, given: Any) -> Any:
     """An unset shell variable must not pass for an option that was left out."""
-    if not all(map(str.strip, [given] if isinstance(given, str) else given or ())):
+    values = given if isinstance(given, tuple) else [given]
+    if any(isinstance(each, str) and not each.strip() for each in values):
         raise click.BadParameter("It is empty. Give it a value, or leave it out.")
     return given
+
+
+def just_one(context: click.Context, option: click.Parameter, given: tuple[Any, ...]) -> Any:
+    """For an option that selects, declared with `multiple`. click would keep the last, and so select other files."""
+    if len(given) > 1:
+        raise click.BadParameter(
+            "It is given more than once. Give one, and repeat the command for the other."
+        )
+    return not_blank(context, option, given[0]) if given else None
 
 
 ledger_option = click.option(
@@ -70,12 +80,14 @@ _SELECTING = [
         help=f"Any of: {', '.join(STATE_WORDS)}.",
     ),
     *(
-        click.option(f"--{name}", metavar=each.metavar, callback=not_blank, help=each.help)
+        click.option(f"--{name}", metavar=each.metavar, multiple=True, callback=just_one, help=each.help)
         for name, each in FILTERS.items()
     ),
     click.option(
         "--from-file",
         type=click.File("rb"),
+        multiple=True,
+        callback=just_one,
         help="Keys or names, one a line or in a CSV column named key. - is stdin.",
     ),
     zone_option,

@@ -41,7 +41,7 @@ class _ToTerminal(logging.Handler):
 )
 @click.option("--max-jobs", "max_jobs_limit", metavar="N", help="The most jobs side by side.  [default: 5]")
 @click.option("--drain", is_flag=True, help="Repeat until no file is ready to run.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these files out.")
+@click.option("--exclude", multiple=True, metavar="GLOB", callback=not_blank, help="Leave these files out.")
 @click.option(
     "--ready-when",
     multiple=True,
@@ -54,7 +54,10 @@ class _ToTerminal(logging.Handler):
 )
 @click.option("--move-to", metavar="FOLDER", callback=not_blank, help="Move each finished file there.")
 @click.option(
-    "--delete-after", metavar="TIME", help="Delete each file this long after it was done: 7d or more."
+    "--delete-after",
+    metavar="TIME",
+    callback=not_blank,
+    help="Delete each file this long after it was done: 7d or more.",
 )
 @click.option("--max-attempts", metavar="N", help="How often a file may fail.  [default: 3]")
 @click.option("--retry-delay", default="5m", show_default=True, help="The wait after a first failure.")
@@ -66,7 +69,10 @@ class _ToTerminal(logging.Handler):
     help="On the first run, skip older files. 'all' takes any backlog.",
 )
 @click.option(
-    "--fair-by", metavar="folder", help="Let the folders below the fixed part of PATTERN take turns."
+    "--fair-by",
+    metavar="folder",
+    callback=not_blank,
+    help="Let the folders below the fixed part of PATTERN take turns.",
 )
 @click.option(
     "--release", metavar="TEXT", callback=not_blank, help="Record this with each attempt, such as v2."

@@ -29,6 +29,25 @@ def test_what_unset_shell_variables_leave_is_refused(batchmap, books):
     assert books.counts() == {"pending": 1}
 
 
+@pytest.mark.parametrize("option", ["--exclude", "--delete-after", "--fair-by"])
+def test_a_run_with_an_empty_option_does_not_start(batchmap, option):
+    assert "It is empty" in batchmap("run", "clips", "*.mp4", option, "", "--", "cat", "{path}", code=2)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "skip --contains 2026 --contains mp4",
+        "skip --from-file - --from-file -",
+        "cancel --execution one --execution two",
+    ],
+)
+def test_a_repeated_filter_is_not_dropped(batchmap, books, typed):
+    books.see(numbered(1))
+    assert "more than once" in batchmap(*typed.split(), "clips", "--yes", code=2)
+    assert books.counts() == {"pending": 1}
+
+
 @pytest.mark.parametrize("command", ["doctor", "plan"])
 def test_a_ledger_that_would_be_ignored_is_refused(batchmap, command):
     assert "Leave --ledger out" in batchmap("--ledger", "sqlite:///other.db", command, "dag.py", code=2)
