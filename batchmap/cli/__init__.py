@@ -1,5 +1,7 @@
 """The `batchmap` command. `--help` imports every command's file, so none imports the ledger at its top."""
 
+import io
+import sys
 from pkgutil import resolve_name
 from typing import Any
 
@@ -59,6 +61,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="batchmap")
 def main(ledger_url: str | None) -> None:
     """Run a job on every new file, and keep a ledger of what is done."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = click.get_current_context().invoked_subcommand
     if ledger_url is not None and command in ("doctor", "plan"):
         raise click.UsageError(f"{command} uses the ledger that the DAG would use. Leave --ledger out.")

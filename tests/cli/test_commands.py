@@ -5,7 +5,9 @@ import sys
 from collections import Counter
 
 import pytest
+from click.testing import CliRunner
 
+from batchmap.cli import main
 from batchmap.model import Fate
 from tests.support.books import listed, numbered
 
@@ -153,3 +155,9 @@ def test_a_name_must_mean_one_file_and_is_called_a_named_file(batchmap, books):
     preview = ("skip", "clips", "x/a.mp4", "--dry-run")
     assert "Selected: 1 named file." in batchmap(*preview)
     assert "Selected: pending, among 1 named file." in batchmap(*preview, "--state", "pending")
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(batchmap, books):
+    books.see([listed("gs://b/é日.mp4")])
+    shown = CliRunner(charset="latin-1").invoke(main, ["ls", "clips"], catch_exceptions=False)
+    assert "gs://b/é\\u65e5.mp4" in shown.output
