@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -170,9 +171,11 @@ def whole_key(name: str, prefix: str | None) -> str:
     """With `prefix` before a name that is not yet a URI."""
     folder = (prefix or "").strip()
     start = f"{folder.rstrip('/')}/"
-    if not folder or parse(name).scheme or name.startswith(start):
+    if not folder or parse(name).scheme:
         return name
-    return start + name.removeprefix("./").removeprefix("/")
+    key = name if name.startswith(start) else start + name.removeprefix("./").removeprefix("/")
+    # As a listing spells it. In a bucket, dots and doubled slashes are part of the name.
+    return posixpath.normpath(key) if key.startswith("/") else key
 
 
 def _by_state(counts: dict[str, int], ending: str = "") -> str:

@@ -32,3 +32,12 @@ def test_the_output_of_find_takes_a_prefix(batchmap, books):
     books.see([], pattern="gs://b/**")
     batchmap("import", "clips", "-", "--prefix", "gs://b/", "--yes", input="./x/a.mp4\n")
     assert [item.key for item in books.ledger.export("clips")] == ["gs://b/x/a.mp4"]
+
+
+def test_a_local_prefix_gives_the_keys_that_a_listing_finds(batchmap, clips):
+    old, new = clips.add(2), clips.add(1)
+    first, second = (Path(key).name for key in old)
+    names = f"../{clips.folder.name}/{first}\n.//{second}\n"
+    batchmap("import", "clips", "-", "--prefix", f"{clips.folder}/.", "--yes", input=names)
+    assert clips.pipeline().run().ok
+    assert list(clips.handled()) == new
