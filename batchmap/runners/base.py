@@ -226,9 +226,9 @@ class Runner(Invocation, ABC):
         """The runner's Google credentials, if it uses any."""
         return None
 
-    @property
+    @cached_property
     def storage(self) -> StagingStorage:
-        return storage_for(self.staging)
+        return storage_for(self.staging, self.google)
 
     def staging_for(self, token: str) -> Staging:
         from batchmap.protocol.staging import Staging

@@ -211,23 +211,13 @@ class EMR(Runner):
         return True
 
     def checks(self) -> Iterator[Check]:
-        self._check_cluster()
-        try:
-            if not self.cluster_id:  # A run's own clusters are noted in staging.
-                self.storage.names(f"{self.staging}/emr")
-        except BatchmapError:  # Staging has a check of its own.
-            yield Check("job", Result.UNCHECKED, f"{self!r} cannot be checked until staging works.")
-        else:
-            yield from super().checks()
-
-    def grant_command(self) -> str:
-        actions = ("ListClusters", "ListSteps", "DescribeCluster", "DescribeStep")
-        return commands.allow_in_aws("batchmap-emr", [f"elasticmapreduce:{each}" for each in actions], ["*"])
-
-    def _check_cluster(self) -> None:
-        """Raise unless the given cluster is live or, where each run has its own, clusters can be listed."""
         if not self.cluster_id:
             self._api.live_clusters(self.cluster_name)
+            try:
+                self.storage.names(f"{self.staging}/emr")  # A run's own clusters are noted there.
+            except BatchmapError:  # Staging has a check of its own.
+                yield Check("job", Result.UNCHECKED, f"{self!r} cannot be checked until staging works.")
+                return
         elif (status := self._api.cluster_status(self.cluster_id)) is None:
             raise ConfigError(
                 f"There is no EMR cluster {self.cluster_id} in {self.region}. Correct cluster= or region=."
@@ -236,6 +226,11 @@ class EMR(Runner):
             raise ConfigError(
                 f"The EMR cluster {self.cluster_id} is {status['State']}. Give cluster= a live one."
             )
+        yield from super().checks()
+
+    def grant_command(self) -> str:
+        actions = ("ListClusters", "ListSteps", "DescribeCluster", "DescribeStep")
+        return commands.allow_in_aws("batchmap-emr", [f"elasticmapreduce:{each}" for each in actions], ["*"])
 
     def end_run(self) -> None:
         if not self.cluster_id:

@@ -9,7 +9,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
@@ -110,10 +110,11 @@ class RunCluster:
 
     def terminate(self) -> None:
         """Find it both in staging and by its name, so that this works if either S3 or ListClusters fails."""
-        with ExitStack() as finally_:
-            finally_.callback(lambda: self._terminate(*self._api.live_clusters(self._name)))
+        try:
             if cluster := self.requests.latest():
                 self._terminate(cluster)
+        finally:
+            self._terminate(*self._api.live_clusters(self._name))
 
     def _terminate(self, *clusters: str) -> None:
         for cluster in clusters:
@@ -204,11 +205,11 @@ class CreateOnce:
         return self._read(number, suffix) or ""
 
 
+@dataclass
 class EmrApi:
     """The requests that batchmap makes of EMR."""
 
-    def __init__(self, aws: AwsAccess) -> None:
-        self._aws = aws
+    aws: AwsAccess
 
     def create_cluster(self, request: Mapping[str, Any]) -> str:
         with _explained("create an EMR cluster", "RunJobFlow and iam:PassRole"):
@@ -258,12 +259,12 @@ class EmrApi:
 
     @cached_property
     def _client(self) -> Any:
-        return self._aws.client("emr")
+        return self.aws.client("emr")
 
     @cached_property
     def _single_shot(self) -> Any:
         """EMR takes no client token, so a repeated request would make a second cluster or step."""
-        return self._aws.client("emr", retry=False)
+        return self.aws.client("emr", retry=False)
 
 
 def _explained(action: str, permission: str) -> AbstractContextManager[None]:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from batchmap.clouds.gcp import GoogleAccess, as_chain, explained, is_emulator
 from batchmap.errors import ConfigError
 from batchmap.runners.base import Runner, checked_staging
 from batchmap.runners.invocation import checked_arguments
-from batchmap.storage import GCS, storage_for
-
-if TYPE_CHECKING:
-    from batchmap.storage.place import Storage
+from batchmap.storage import GCS
 
 Client = TypeVar("Client")
 
@@ -53,10 +50,6 @@ class GoogleRunner(Runner):
     @cached_property
     def google(self) -> GoogleAccess:
         return GoogleAccess(self.host, self.gcp_conn_id, self.impersonation_chain)
-
-    @cached_property
-    def storage(self) -> Storage:
-        return storage_for(self.staging, self.google)
 
     @cached_property
     def project(self) -> str:

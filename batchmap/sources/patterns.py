@@ -237,7 +237,11 @@ class Pattern:
 
     def select(self, names: list[str], root_length: int) -> list[object]:
         """For each name, whether a listing gives it. One that ends in a slash is a folder, or its placeholder."""
-        return self.or_companions(names, self._select(names, root_length))
+        may_hold_scraps = any(map("".join(names).__contains__, _SCRAPS))
+        if self._endings and all(self._endings) and not self.exclude and not may_hold_scraps:
+            return self.or_companions(names, list(map(str.endswith, names, repeat(self._endings))))
+        matches = self.matches if may_hold_scraps else self._asks_for
+        return self.or_companions(names, [name[-1] != "/" and matches(name[root_length:]) for name in names])
 
     def or_companions(self, names: list[str], wanted: list[object]) -> list[object]:
         """`wanted`, but also true for each name that resembles a companion."""
@@ -245,13 +249,6 @@ class Pattern:
             return wanted
         resembles = self.companions.resembles
         return [is_wanted or resembles(name) for name, is_wanted in zip(names, wanted, strict=True)]
-
-    def _select(self, names: list[str], root_length: int) -> list[object]:
-        may_hold_scraps = any(map("".join(names).__contains__, _SCRAPS))
-        if self._endings and all(self._endings) and not self.exclude and not may_hold_scraps:
-            return list(map(str.endswith, names, repeat(self._endings)))
-        matches = self.matches if may_hold_scraps else self._asks_for
-        return [name[-1] != "/" and matches(name[root_length:]) for name in names]
 
     def takes(self, key: str) -> bool:
         """Whether a listing would show this key."""

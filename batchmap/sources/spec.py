@@ -7,13 +7,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from batchmap.model import UNVERSIONED, maker_of
 from batchmap.sources.companions import ReadyWhen, ready_when_of
-from batchmap.sources.patterns import TEMPLATE, Pattern, is_scrap, matcher
+from batchmap.sources.patterns import TEMPLATE, Pattern, is_scrap
 from batchmap.storage import is_local
 from batchmap.storage.paths import address_of, spellings_below
 
@@ -172,15 +172,8 @@ class SourceSpec:
             )
         start = re.compile(root).match
         glob = pattern.glob.replace(ANY_DATE, "[0-9]*").replace(ANY_TEXT, "*")
-        includes = pattern.includes if glob == pattern.glob else matcher([glob])
-
-        def matches(key: str) -> bool:
-            if not (found := start(key)) or is_scrap(key[found.end() :]):
-                return False
-            name = key[found.end() :]
-            return bool(includes(name)) and not (self.exclude and pattern.excludes(name))
-
-        return matches
+        matches = replace(pattern, glob=glob).matches
+        return lambda key: bool((found := start(key)) and matches(key[found.end() :]))
 
 
 def _expression(text: str) -> str:

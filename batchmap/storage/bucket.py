@@ -62,6 +62,11 @@ def split(uri: str) -> tuple[str, str]:
 class BucketStorage(Storage, Mover):
     # The field of a `RawEntry` that holds the object's name.
     name_field: ClassVar[str]
+    # The service's own, which is made on first use.
+    client: Any
+
+    def connect(self) -> None:
+        _ = self.client
 
     @abstractmethod
     def raw_pages(

@@ -110,9 +110,6 @@ class GcsStorage(BucketStorage):
     def client(self) -> Client:
         return self.google.storage_client(self.endpoint)
 
-    def connect(self) -> None:
-        _ = self.client
-
     def bucket(self, name: str) -> Bucket:
         return self.client.bucket(name, user_project=self.google.billing_project)
 
@@ -462,14 +459,13 @@ def _retention_of(blob: Blob) -> str | None:
 
 
 def _refuse_retained(blob: Blob, purpose: Purpose, uri: str) -> None:
-    if not (retention := _retention_of(blob)):
-        return
-    raise Retained(
-        f"Cannot replace the output {uri}: it is under {retention}. Requeue this file after that, or give each "
-        "version an output of its own with {idempotency_key}."
-        if purpose == "output"
-        else f"{uri} is under {retention}, and stays in place until then."
-    ) from None
+    if retention := _retention_of(blob):
+        raise Retained(
+            f"Cannot replace the output {uri}: it is under {retention}. Requeue this file after that, or give "
+            "each version an output of its own with {idempotency_key}."
+            if purpose == "output"
+            else f"{uri} is under {retention}, and stays in place until then."
+        ) from None
 
 
 def _download_in_one(blob: Blob, file: BinaryIO) -> None:

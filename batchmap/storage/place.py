@@ -220,8 +220,9 @@ class Storage(ABC):
         """For a service that uses `Host.login`: its answer, which `Local` passes on to its jobs."""
         return {}
 
-    def connect(self) -> None:  # noqa: B027 - a service may need no credentials
+    def connect(self) -> None:
         """Get the credentials before other threads need them. Airflow answers only the task's own thread."""
+        _ = self.login
 
     @abstractmethod
     def explained(self, purpose: Purpose, uri: str, verb: str) -> AbstractContextManager[None]:

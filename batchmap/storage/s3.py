@@ -110,9 +110,6 @@ class S3Storage(BucketStorage):
             )
         return client
 
-    def connect(self) -> None:
-        _ = self.client
-
     def mover(self) -> Mover:
         _ = self._once, self._creating  # Or each of tidying's threads would make its own.
         return super().mover()

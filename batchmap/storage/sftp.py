@@ -64,9 +64,6 @@ class SftpStorage(Storage):
     def login(self) -> Mapping[str, str]:
         return self._host.login(self._conn_id)
 
-    def connect(self) -> None:
-        _ = self.login
-
     @contextmanager
     def explained(self, purpose: Purpose, uri: str, verb: str) -> Iterator[None]:
         try:
