@@ -199,7 +199,8 @@ class Pattern:
 
     def _starts(self) -> Iterator[str]:
         for start, rest in map(literal_start, self._alternatives):
-            yield self.root + start
+            # An empty alternative, as in `a/{,old}/*`, leaves a doubled slash, which matches a single one.
+            yield self.root + re.sub("//.*", "/", start, flags=re.DOTALL)
             may_end_in_a_name = "/" not in rest or rest.startswith("**")
             if self.ready_when and may_end_in_a_name:
                 yield from self.companions.starts_of_companions(self.root + start)
