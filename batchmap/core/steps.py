@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from datetime import timedelta
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal, cast
 
 from batchmap.core.announcements import Announcements
@@ -68,7 +68,6 @@ class Steps(BoundPipeline):
         # Each is worked out once, since reading a Variable costs a request.
         self.limits = cache(self._limits)
         self.claim_limits = cache(self._claim_limits)
-        self._variables = cache(self._read_variables)
 
     def discover(
         self, run: Run | None, *, fetched: Listable | None = None, beside: Collection[Settings] = ()
@@ -117,8 +116,8 @@ class Steps(BoundPipeline):
             batches, note = self.ledger.write(
                 claims.claim, pipeline.name, run, self.definition, demand, lease=pipeline.lease
             )
-            if (variables := self._variables()).seen != variables.remembered:
-                self.ledger.write(claims.remember_variables, pipeline.name, variables.seen)
+            if self._variables.seen != self._variables.remembered:
+                self.ledger.write(claims.remember_variables, pipeline.name, self._variables.seen)
         if note:
             log.warning("%s", note)
         sizes = [len(batch.items) for batch in batches]
@@ -237,15 +236,16 @@ class Steps(BoundPipeline):
 
     def _limits(self, *names: str) -> Limits:
         """The named limits, for the tasks after the claim."""
-        return self._resolve(names, self._variables().as_at_the_claim)
+        return self._resolve(names, self._variables.as_at_the_claim)
 
     def _claim_limits(self) -> Limits:
-        return self._resolve(tuple(each.name for each in fields(Limits)), self._variables().confirmed)
+        return self._resolve(tuple(each.name for each in fields(Limits)), self._variables.confirmed)
 
     def _resolve(self, names: tuple[str, ...], variable: Callable[[str], object]) -> Limits:
         return resolve_limits(self.pipeline.name, names, self.pipeline.limits, self.host.conf, variable)
 
-    def _read_variables(self) -> Variables:
+    @cached_property
+    def _variables(self) -> Variables:
         return Variables(self.host.variable, self.ledger.read(claims.variables, self.pipeline.name))
 
     @contextmanager

@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import Column, func, or_, select
+from sqlalchemy import func, or_, select
 from sqlalchemy.engine import Connection
 from sqlalchemy.sql.expression import ColumnElement, Select
 
-from batchmap.ledger.db.database import Row, count_rows
-from batchmap.ledger.db.dialects import among, not_among
-from batchmap.ledger.db.rows import known_pipeline, lock_pipeline, update_pipeline
+from batchmap.ledger.db.database import Row, count_rows, values_where
+from batchmap.ledger.db.dialects import among, among_keys, not_among
+from batchmap.ledger.db.rows import UNFINISHED, known_pipeline, lock_pipeline, update_pipeline
 from batchmap.ledger.db.schema import batches, events, executions, items, pipelines, requests, runs
 from batchmap.ledger.db.seeking import distinct_values, latest_of_each_dag
 from batchmap.ledger.queries.history import IS_OPEN
 from batchmap.ledger.work.results import owed_launches
-from batchmap.model import State
 from batchmap.records.rows import Pruned
 
 # Few enough that the pipeline's lock is soon free again.
@@ -35,13 +34,10 @@ def prunable(conn: Connection, name: str, before: datetime) -> tuple[Pruned, lis
     ended = conn.scalars(_ended_runs(conn, pipeline, before)).all()
     left_some = (among(conn, batches.c.run_id, ended), func.json_array_length(batches.c.unfinished) > 0)
     left = conn.execute(select(batches.c.run_id, batches.c.unfinished).where(*left_some)).all()
-    query = select(items.c.id).where(
-        among(conn, items.c.id, {item for _, ids in left for item in ids}),
-        items.c.state.in_([State.PENDING, State.RUNNING, State.FAILED]),
-    )
-    unfinished = set(conn.scalars(query))
+    theirs = among(conn, items.c.id, {item for _, ids in left for item in ids})
+    unfinished = set(values_where(conn, items.c.id, theirs, items.c.state.in_(UNFINISHED)))
     going = sorted(set(ended) - {run for run, ids in left if not unfinished.isdisjoint(ids)})
-    own = conn.scalars(select(batches.c.id).where(among(conn, batches.c.run_id, going))).all()
+    own = values_where(conn, batches.c.id, among(conn, batches.c.run_id, going))
     launches = count_rows(conn, executions, among(conn, executions.c.batch_id, own))
     old = count_rows(conn, events, *_old_events(conn, pipeline, before))
     return Pruned(events=old, runs=len(going), batches=len(own), executions=launches), going
@@ -60,15 +56,10 @@ def prune_events(conn: Connection, name: str, before: datetime) -> bool:
 def prune_runs(conn: Connection, name: str, before: datetime, ids: Sequence[int]) -> None:
     """Remove those of the runs that have not come to life since they were found."""
     ended = _ended_runs(conn, lock_pipeline(conn, name), before)
-    ids = conn.scalars(ended.where(*_within(conn, runs.c.id, ids))).all()
-    own = conn.scalars(select(batches.c.id).where(*_within(conn, batches.c.run_id, ids))).all()
+    ids = conn.scalars(ended.where(among_keys(conn, runs.c.id, ids))).all()
+    own = values_where(conn, batches.c.id, among_keys(conn, batches.c.run_id, ids))
     for column, values in ((executions.c.batch_id, own), (batches.c.id, own), (runs.c.id, ids)):
-        conn.execute(column.table.delete().where(*_within(conn, column, values)))
-
-
-def _within(conn: Connection, column: Column[int], ids: Sequence[int]) -> tuple[ColumnElement[bool], ...]:
-    """Without the bounds, PostgreSQL may read the whole table for each hundred ids."""
-    return among(conn, column, ids), column.between(min(ids, default=0), max(ids, default=0))
+        conn.execute(column.table.delete().where(among_keys(conn, column, values)))
 
 
 def _old_events(conn: Connection, pipeline: Row, before: datetime) -> tuple[ColumnElement[bool], ...]:

@@ -279,7 +279,7 @@ def _tally(
 def _unknown(conn: Connection, pipeline: Row, listed: list[_Listed]) -> list[str]:
     if not listed:
         return []
-    query = select(items.c.key, items.c.scope).where(with_keys(conn, pipeline, {key for key, _ in listed}))
+    query = select(items.c.key, items.c.scope).where(with_keys(conn, pipeline.id, {key for key, _ in listed}))
     known = {(key, each) for key, scope in conn.execute(query) for each in (scope, None)}
     return [f"{key} ({scope})" if scope else key for key, scope in listed if (key, scope) not in known]
 

@@ -120,8 +120,8 @@ def for_each(
     return select(found).select_from(each.join(found, true()))
 
 
-def among_keys(conn: Connection, column: Column[Any], keys: Collection[str]) -> ColumnElement[bool]:
-    """`among`, with bounds. Until PostgreSQL has analysed a table that has grown, it would scan all of it."""
+def among_keys(conn: Connection, column: Column[Any], keys: Collection[Any]) -> ColumnElement[bool]:
+    """`among`, with bounds. Without them PostgreSQL may scan a whole table, as before it has analysed its growth."""
     found = among(conn, column, keys)
     return found if is_sqlite(conn) or not keys else found & (column >= min(keys)) & (column <= max(keys))
 

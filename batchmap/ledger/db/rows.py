@@ -43,6 +43,7 @@ NO_LANE, BEFORE_ANY_LANE = 0, -1
 IS_PENDING = items.c.state + inline("") == inline(State.PENDING)
 # For `found_at`, in any update that changes `queued_at`.
 FIRST_QUEUED_AT = func.coalesce(items.c.found_at, items.c.queued_at)
+UNFINISHED = (State.PENDING, State.RUNNING, State.FAILED)
 _MANY_KEYS = 20_000
 # What an Item is built from, besides its version.
 ITEM_COLUMNS = (items.c.key, items.c.size, items.c.scope, items.c.interval_start, items.c.interval_end)
@@ -153,9 +154,9 @@ def in_doubt(pipeline: Row, doubt: Doubt) -> tuple[ColumnElement[bool], ...]:
     return items.c.pipeline_id == pipeline.id, items.c.doubt == inline(doubt)
 
 
-def with_keys(conn: Connection, pipeline: Row, keys: Collection[str]) -> ColumnElement[bool]:
+def with_keys(conn: Connection, pipeline_id: int | None, keys: Collection[str]) -> ColumnElement[bool]:
     """The rows of these keys in any scope. Each kind of scope has its own index."""
-    own = (items.c.pipeline_id == pipeline.id, among(conn, items.c.key, keys))
+    own = (items.c.pipeline_id == pipeline_id, among(conn, items.c.key, keys))
     scopes = (items.c.scope == inline(""), items.c.scope > inline(""))
     if len(keys) > _MANY_KEYS and not is_sqlite(conn):  # PostgreSQL then does better with one scan.
         return and_(*own, or_(*scopes))

@@ -12,7 +12,7 @@ from batchmap.ledger.db.database import Row, count_rows
 from batchmap.ledger.db.rows import find_run, known_pipeline, uses_events
 from batchmap.ledger.db.schema import batches, looks
 from batchmap.ledger.db.seeking import latest_runs_of, newest_first
-from batchmap.ledger.work.claims import room_for_low, slots_taken
+from batchmap.ledger.work.claims import room_for_low, slot_holders
 from batchmap.ledger.work.lanes import waiting_lanes
 from batchmap.ledger.work.routes import is_troubled, route_rows
 from batchmap.model import DEFAULT_ROUTE, Priority, Run
@@ -48,7 +48,7 @@ def outlook_of(
     recheck_is_due = (looks.c.pipeline_id == pipeline.id, looks.c.due_at <= pipeline.now)
     return Outlook(
         paused=bool(pipeline.paused_at),
-        slots_taken=slots_taken(conn, pipeline),
+        slots_taken=len(slot_holders(conn, pipeline)),
         has_ready=bool(due - troubled),
         has_doubtful=bool(due & troubled),
         holds_low_back=holds_low,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from sqlalchemy import func, select
 from sqlalchemy.engine import Connection
 
-from batchmap.ledger.db.database import Row, batch_number, count_rows
+from batchmap.ledger.db.database import Row, batch_number, count_rows, rows_where
 from batchmap.ledger.db.dialects import among, clock
-from batchmap.ledger.db.rows import find_run, known_pipeline, load_items
+from batchmap.ledger.db.rows import UNFINISHED, find_run, id_of, known_pipeline, load_items
 from batchmap.ledger.db.schema import STEPS, batches, executions, items, pipelines
 from batchmap.ledger.queries.health import findings, step_failure
 from batchmap.ledger.queries.selecting import find_runs
@@ -26,14 +26,14 @@ _PROBLEMS_SHOWN = 5
 
 
 def counts(conn: Connection, name: str) -> dict[str, int]:
-    own = items.c.pipeline_id == select(pipelines.c.id).where(pipelines.c.name == name).scalar_subquery()
+    own = items.c.pipeline_id == id_of(name)
     found = conn.execute(select(items.c.state, func.count()).where(own).group_by(items.c.state))
     return {state.value: 0 for state in State} | {state: number for state, number in found}  # noqa: C416
 
 
 def tally(conn: Connection, batch_id: str) -> Tally:
-    tally, own = Tally(), select(batches).where(batches.c.id == batch_number(conn, batch_id))
-    _fill(conn, tally, conn.execute(own).all())
+    tally = Tally()
+    _fill(conn, tally, rows_where(conn, batches, batches.c.id == batch_number(conn, batch_id)))
     return tally
 
 
@@ -100,7 +100,7 @@ def _fill(conn: Connection, tally: Tally, own: Sequence[Row]) -> None:
         tally.gone += row.state == State.GONE
         if row.reason == Reason.LATER and row.retry_at > left_by[row.id].claimed_at:
             tally.put_off += 1
-        elif row.state in (State.PENDING, State.RUNNING, State.FAILED) or row.reason == Reason.OUTSIDE:
+        elif row.state in UNFINISHED or row.reason == Reason.OUTSIDE:
             troubled.add(left_by[row.id].id)
             blamed |= {left_by[row.id].id} if row.error and row.reason != Reason.OUTAGE else set()
             tally.unfinished += 1

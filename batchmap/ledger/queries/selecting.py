@@ -154,7 +154,7 @@ def _with_text(conn: Connection, column: Column[Any], text: str) -> ColumnElemen
 
 
 def _known_among(conn: Connection, pipeline: Row, keys: Collection[str]) -> set[str]:
-    return set(conn.scalars(select(items.c.key).where(with_keys(conn, pipeline, keys))))
+    return set(conn.scalars(select(items.c.key).where(with_keys(conn, pipeline.id, keys))))
 
 
 def resolved(conn: Connection, pipeline: Row, selection: Selection) -> Selection:
@@ -415,7 +415,7 @@ def _ending_with(conn: Connection, pipeline: Row, endings: set[str]) -> dict[str
 
 def _candidates(conn: Connection, pipeline: Row, selection: Selection) -> list[ColumnElement[bool]]:
     """The conditions that an index can serve."""
-    named = [] if selection.keys is None else [with_keys(conn, pipeline, selection.keys)]
+    named = [] if selection.keys is None else [with_keys(conn, pipeline.id, selection.keys)]
     if selection.run:
         own = select(batches.c.id, batches.c.members).where(
             batches.c.run_id.in_(find_runs(conn, pipeline, selection.run, selection.dag))

@@ -139,7 +139,7 @@ def why(conn: Connection, name: str, key: str) -> Story:
         return replace(
             story, key=key, absence=absence, candidates=like[:SHOWN], more_candidates=len(like[SHOWN:])
         )
-    same = with_keys(conn, pipeline, keys)
+    same = with_keys(conn, pipeline.id, keys)
     query = select(*dict.fromkeys([*RECORD_COLUMNS, *items.c]), MAY_BE_TIDIED.label("may_be_tidied")).where(
         same
     )

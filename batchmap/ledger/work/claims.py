@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import and_, or_, select
 from sqlalchemy.engine import Connection
-from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import Row, batch_number, count_rows, public_id, update_where, values_where
@@ -190,15 +189,11 @@ def batches_of_run(conn: Connection, run_row: int) -> Sequence[Row]:
     ).all()
 
 
-def slots_taken(conn: Connection, pipeline: Row, *where: ColumnElement[bool]) -> int:
-    """The batches that have a live execution, or are about to."""
-    return len(_slot_holders(conn, pipeline, *where))
-
-
-def _slot_holders(conn: Connection, pipeline: Row, *where: ColumnElement[bool]) -> Sequence[Row]:
+def slot_holders(conn: Connection, pipeline: Row) -> Sequence[Row]:
+    """The run and priority of each batch that has a live execution, or is about to."""
     claimed = (batches.c.pipeline_id == pipeline.id, batches.c.state == inline("claimed"))
     live = (executions.c.pipeline_id == pipeline.id, executions.c.batch_id == batches.c.id, *LIVE)
-    holders = select(batches.c.run_id, batches.c.priority).where(*where)
+    holders = select(batches.c.run_id, batches.c.priority)
     return conn.execute(holders.where(*claimed).union_all(holders.where(*live))).all()
 
 
@@ -212,7 +207,7 @@ def room_for_low(
     """
     if woken_runs <= 1:
         return math.inf
-    holders = _slot_holders(conn, pipeline)
+    holders = slot_holders(conn, pipeline)
     if len({each.run_id for each in holders if each.priority == Priority.LOW} | {run_row}) >= woken_runs:
         return 0
     return slots_for_low(cap) - len(holders) if cap else math.inf
@@ -234,7 +229,7 @@ def _room_left(conn: Connection, pipeline: Row, run_row: int, demand: Demand) ->
         or count_rows(conn, runs, runs.c.id == run_row, runs.c.reprocess.is_not(None))
     ):
         return None
-    return max(cap - slots_taken(conn, pipeline, batches.c.run_id != run_row), 0)
+    return max(cap - sum(each.run_id != run_row for each in slot_holders(conn, pipeline)), 0)
 
 
 def reprocess(conn: Connection, name: str, run: Run, scope: str, request: str) -> int:

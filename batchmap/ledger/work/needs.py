@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.engine import Connection
+from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.ledger.db.database import Row, rows_where
 from batchmap.ledger.db.dialects import among
-from batchmap.ledger.db.rows import MAY_BE_TIDIED, item_columns, load_items, makers_of, with_keys
+from batchmap.ledger.db.rows import MAY_BE_TIDIED, UNFINISHED, item_columns, load_items, makers_of, with_keys
 from batchmap.ledger.db.schema import items, periods, pipelines, sources
 from batchmap.ledger.work.companions import borrowed_by, files_beside, was_served
 from batchmap.ledger.work.results import unreceived
@@ -27,7 +28,6 @@ from batchmap.storage.paths import is_same_file, spellings_below
 
 # How long a file that ran with a borrowed companion is kept for its own to arrive.
 _TIME_FOR_A_COMPANION = timedelta(days=1)
-_UNFINISHED = (State.PENDING, State.RUNNING, State.FAILED)
 _COLUMNS = item_columns(
     "key scope version claimed_version state reason updated_at tidied_at doubt served size output moved_to "
     "result_number"
@@ -91,7 +91,7 @@ def _awaited_by(
             if (
                 own
                 and own.version == result_version(maker.name, row.result_number)
-                and own.state not in _UNFINISHED
+                and own.state not in UNFINISHED
                 and own.reason != Reason.OUTSIDE
             ):
                 onward.append((file, own))
@@ -152,7 +152,7 @@ class Reader:
             selecting = [spec for spec in self._specs for key in names[file] if _selects(spec, key, file)]
             dealt_with = [row for row in rows[file] if self._has_dealt_with(row, file)]
             is_to_come = selecting and not dealt_with and not is_tidier and self._may_list(file, selecting)
-            if is_to_come or any(row.state in _UNFINISHED for row in rows[file]):
+            if is_to_come or any(row.state in UNFINISHED for row in rows[file]):
                 yield file, Need.WORK
             done[file] = _done(dealt_with)
             if tidier.delete_after and not is_tidier and self._will_move(file, done[file]):
@@ -160,7 +160,7 @@ class Reader:
         for file, archived in self.archived_as(names).items():
             done[file] += _done(archived)
         for file, (users, is_awaited) in self._users_of(names).items():
-            if is_awaited or any(row.state in _UNFINISHED for row in users):
+            if is_awaited or any(row.state in UNFINISHED for row in users):
                 yield file, Need.COMPANION
             done[file] += _done(users)
         yield from self.needs_after_done([(file, row) for file in done for row in done[file]], tidier)
@@ -183,12 +183,8 @@ class Reader:
 
     def items_like(self, rows: Collection[Row]) -> dict[tuple[str, str], Row]:
         """This pipeline's items with the keys of another's, by scope and key."""
-        if not self._row:
-            return {}
-        query = select(items.c.id, *_COLUMNS).where(
-            with_keys(self._conn, self._row, {row.key for row in rows})
-        )
-        return {(row.scope, row.key): row for row in self._conn.execute(query)}
+        found = self._items(with_keys(self._conn, self._id, {row.key for row in rows}))
+        return {(row.scope, row.key): row for row in found}
 
     def names_of(self, files: Collection[File]) -> dict[File, set[str]]:
         """The keys that each file has for this pipeline."""
@@ -201,21 +197,14 @@ class Reader:
 
     def rows_of(self, names: Mapping[File, set[str]]) -> dict[File, list[Row]]:
         """This pipeline's items for each file, under any of its names."""
-        if not self._row:
-            return {file: [] for file in names}
         by_key, by_version = defaultdict(list), defaultdict(list)
-        query = select(items.c.id, *_COLUMNS, MAY_BE_TIDIED.label("may_be_tidied"))
-        for row in self._conn.execute(
-            query.where(with_keys(self._conn, self._row, set().union(*names.values())))
-        ):
+        for row in self._items(with_keys(self._conn, self._id, set().union(*names.values()))):
             by_key[row.key].append(row)
         # A link inside its own folder may have any name, but has the size and time of what it leads to.
         versions = {file.version for file in names if is_local(file.key)}
         if versions and self._latest.shape and is_local(self._latest.shape):
-            waiting = (items.c.pipeline_id == self._id, items.c.state.in_(_UNFINISHED))
-            for row in self._conn.execute(
-                query.where(*waiting, among(self._conn, items.c.version, versions))
-            ):
+            waiting = (items.c.pipeline_id == self._id, items.c.state.in_(UNFINISHED))
+            for row in self._items(*waiting, among(self._conn, items.c.version, versions)):
                 by_version[row.version].append(row)
         return {
             file: [row for key in keys for row in by_key[key]]
@@ -228,15 +217,17 @@ class Reader:
         files = {key: file for file, keys in names.items() for key in keys}
         if archive := self._latest.move_to:
             files |= {spelt: files[key] for key, spelt in spellings_below(f"{archive}/", files).items()}
-        query = select(items.c.id, *_COLUMNS).where(
-            items.c.pipeline_id == self._id,
-            items.c.moved_to.is_not(None),
-            among(self._conn, items.c.moved_to, files),
-        )
+        moved = (items.c.moved_to.is_not(None), among(self._conn, items.c.moved_to, files))
         found = defaultdict(list)
-        for row in self._conn.execute(query):
+        for row in self._items(items.c.pipeline_id == self._id, *moved):
             found[files[row.moved_to]].append(row)
         return found
+
+    def _items(self, *where: ColumnElement[bool]) -> Sequence[Row]:
+        """A pipeline that has not run has no id, so a condition on that finds nothing."""
+        return self._conn.execute(
+            select(items.c.id, *_COLUMNS, MAY_BE_TIDIED.label("may_be_tidied")).where(*where)
+        ).all()
 
     def _has_dealt_with(self, row: Row, file: File) -> bool:
         """Whether the item is done or skipped, and this version of the file would not make it run again."""

@@ -10,7 +10,7 @@ from sqlalchemy.sql.expression import ColumnElement
 
 from batchmap.ledger.db.database import Row, rows_where, update_where
 from batchmap.ledger.db.dialects import among
-from batchmap.ledger.db.rows import Event, add_events, for_reason, in_doubt, update_items
+from batchmap.ledger.db.rows import UNFINISHED, Event, add_events, for_reason, in_doubt, update_items
 from batchmap.ledger.db.schema import items, lanes, routes, todos
 from batchmap.model import Doubt, Reason, State
 
@@ -78,7 +78,7 @@ def _give_attempts_back(
     found = conn.execute(
         select(items.c.id, items.c.state, items.c.attempts, items.c.version, items.c.size).where(*where)
     )
-    rows = [row for row in found if row.state in (State.PENDING, State.RUNNING, State.FAILED)]
+    rows = [row for row in found if row.state in UNFINISHED]
     update_items(conn, pipeline, [row.id for row in rows], attempts=0, reason=reason)
     waiting = [row.id for row in rows if row.state != State.RUNNING]
     update_items(conn, pipeline, waiting, state=State.PENDING, retry_at=pipeline.now)
