@@ -180,6 +180,13 @@ def test_a_deletion_asks_as_much_of_a_later_stage_as_of_the_first(place, ledger_
     assert set(place.contents(place.inbox)) == {"emptied", "lost"}
 
 
+def test_the_story_still_tells_when_a_file_with_a_later_stage_is_deleted(place, ledger_url, ledger, tmp_path):
+    probe, later = probe_then_copy(ledger_url, place, tmp_path / "out")
+    place.put(f"{place.inbox}/a", b"rows")
+    assert probe.run().ok and later.run().ok
+    assert "will delete it" in ledger.why("probe", "a").verdict()
+
+
 def test_a_redo_still_goes_through_a_stage_that_moves_its_input(place, ledger_url, tmp_path):
     first = stage(ledger_url, "first", f"{place.inbox}/*", f"{tmp_path}/mid/{{stem}}.webm")
     second = stage(

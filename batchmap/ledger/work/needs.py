@@ -74,7 +74,8 @@ def holds_of(
             found += _awaited_by(readers, reader, inputs + made, source, {reader.name})
     holds: dict[File, Hold] = {}
     for file, hold in found:
-        if file not in holds or holds[file].need in NO_TROUBLE:
+        # Nearly every file waits out a later stage's week, which must not hide a more telling reason.
+        if file not in holds or (holds[file].need in NO_TROUBLE and hold.need is not Need.WEEK):
             holds[file] = hold
     return holds
 
