@@ -118,6 +118,7 @@ def play(ledger_url, tmp_path_factory):
     ledger.disconnect()
 
 
+@pytest.mark.timeout(75 * SEEDS)
 def test_nothing_is_lost_after_it_is_done(play):
     for seed in range(SEEDS):
         print("Seed", seed)

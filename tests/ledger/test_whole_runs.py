@@ -174,6 +174,7 @@ def live_through(season, seed):
     assert season.run().ok
 
 
+@pytest.mark.timeout(75 * SEEDS)
 def test_every_run_keeps_the_rules_and_every_file_ends(ledger_url):
     """One ledger serves every seed, so that its statements are compiled once."""
     ledger = SteppedLedger(ledger_url)
