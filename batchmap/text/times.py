@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import MAXYEAR, MINYEAR, UTC, date, datetime, timedelta, tzinfo
+from functools import partial
 from itertools import dropwhile
 from zoneinfo import ZoneInfo
 
@@ -42,6 +44,8 @@ def parse_moment(value: Moment, setting: str, now: datetime, zone: tzinfo = UTC)
 def _moment(value: Moment | None, setting: str, now: datetime, zone: tzinfo) -> datetime | None:
     if isinstance(value, str):
         text = value.strip().removesuffix("ago").strip()
+        if re.fullmatch(r"[\d.]+ *M", text):
+            raise ConfigError(f"{setting} is {value!r}, which could be minutes or months. Write min or months.")
         has_unit = any(character.isalpha() for character in text)
         age = _seconds_in(text) if has_unit else None
         value = _time_in(text, setting, now.astimezone(zone)) if age is None else timedelta(seconds=abs(age))
@@ -113,8 +117,10 @@ def _time_in(text: str, setting: str, now: datetime) -> datetime | None:
             # The zone's own abbreviations are known, so that a time that we showed can be pasted back.
             seasons = [now + timedelta(days=days) for days in (182, 0)]
             zones = {each.tzname() or "": tz.tzoffset(None, each.utcoffset() or 0) for each in seasons}
-            month_first = parser.parse(text, default=today, tzinfos=zones)
-            day_first = parser.parse(text, default=today, tzinfos=zones, dayfirst=not text[:4].isdigit())
+            month_first, day_first = (
+                _completed(partial(parser.parse, text, tzinfos=zones, dayfirst=dayfirst), today)
+                for dayfirst in (False, not text[:4].isdigit())
+            )
     except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
         return None
     if month_first != day_first:
@@ -123,3 +129,15 @@ def _time_in(text: str, setting: str, now: datetime) -> datetime | None:
             "Write it year first."
         )
     return month_first
+
+
+def _completed(parse: Callable[..., datetime], today: datetime) -> datetime:
+    """A date with parts left out is the latest that has begun: "May" is the first day of the last May."""
+    # What two different defaults leave the same was typed.
+    one, other = (parse(default=each) for each in (datetime(2000, 1, 1), datetime(2004, 3, 2)))  # noqa: DTZ001
+    if one.month == other.month:
+        has_passed = (one.month, one.day) <= (today.month, today.day)
+        return parse(default=today.replace(year=today.year if has_passed else today.year - 1, day=1))
+    if one.year == other.year or one.day == other.day:
+        raise ValueError("The month is missing.")
+    return parse(default=today)

@@ -61,6 +61,14 @@ def test_unusable_lists(saved, message):
         ("Tue 20 Jan 2026", "2026-01-20 00:00"),
         ("2026-01-20 09:00:00 JST", "2026-01-20 09:00"),
         ("2026-01-20 09:00:00 UTC", "2026-01-20 18:00"),
+        ("Dec 30", "2025-12-30 00:00"),
+        ("29 jan 3pm", "2026-01-29 15:00"),
+        ("may", "2025-05-01 00:00"),
+        ("Jan 2026", "2026-01-01 00:00"),
+        ("2025-12", "2025-12-01 00:00"),
+        ("2026-12-30", "2026-12-30 00:00"),
+        ("4am", "2026-01-29 04:00"),
+        ("6m", "2026-01-29 04:54"),
         ("3h ago", "2026-01-29 02:00"),
         ("now", "2026-01-29 05:00"),
     ],
@@ -70,6 +78,14 @@ def test_times_as_people_type_them(typed, meant):
     assert (
         f"{parse_moment(typed, '--since', thursday_there, tokyo).astimezone(tokyo):%Y-%m-%d %H:%M}" == meant
     )
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"), [("6M", "minutes or months"), ("30th", "neither"), ("1/2", "year first")]
+)
+def test_a_time_that_could_be_another_is_refused(typed, said):
+    with pytest.raises(ConfigError, match=said):
+        parse_moment(typed, "--before", datetime(2026, 1, 28, tzinfo=UTC))
 
 
 def test_durations_show_their_two_largest_units():
