@@ -200,7 +200,7 @@ class Pattern:
     def _starts(self) -> Iterator[str]:
         for start, rest in map(literal_start, self._alternatives):
             # An empty alternative, as in `a/{,old}/*`, leaves a doubled slash, which matches a single one.
-            yield self.root + re.sub("//.*", "/", start, flags=re.DOTALL)
+            yield self.root + re.sub(r"(\A|/)/.*", r"\1", start, flags=re.DOTALL)
             may_end_in_a_name = "/" not in rest or rest.startswith("**")
             if self.ready_when and may_end_in_a_name:
                 yield from self.companions.starts_of_companions(self.root + start)
@@ -234,7 +234,10 @@ class Pattern:
 
     @cached_property
     def includes(self) -> Callable[[str], object]:
-        return methodcaller("endswith", self._endings) if self._endings else matcher([self.glob])
+        if self._endings:
+            return methodcaller("endswith", self._endings)
+        # In `{,old}/*`, the slash after the empty alternative is the root's own.
+        return matcher([self.glob, *(each[1:] for each in self._alternatives if each.startswith("/"))])
 
     def select(self, names: list[str], root_length: int) -> list[object]:
         """For each name, whether a listing gives it. One that ends in a slash is a folder, or its placeholder."""

@@ -73,6 +73,7 @@ def test_globs(place):
     assert names(place, "**/*.mp4") == names(place, "**.mp4") == videos
     assert names(place, "*/*.mp4") == ["day-2/e.mp4", "day/c.mp4", "tmp/f.mp4"]
     assert names(place, "{day,tmp}/{,deep}/*.mp4") == ["day/c.mp4", "day/deep/d.mp4", "tmp/f.mp4"]
+    assert names(place, "day/{,deep}/*.mp4") == ["day/c.mp4", "day/deep/d.mp4"]
     assert names(place, "?.{mp4,mov}") == names(place, "[ab].*") == ["a.mp4", "b.mov"]
     assert names(place, "day*/[ce].mp4") == ["day-2/e.mp4", "day/c.mp4"]
     assert names(place, "day") == names(place, "day/") == ["day/c.mp4", "day/deep/d.mp4", "day/tmp/g.mp4"]
