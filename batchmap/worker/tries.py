@@ -181,8 +181,9 @@ class Tries:
         is_blamed = failure and failure.fate in (Fate.FAILED, Fate.REJECTED)
         if failure and is_blamed and shutil.disk_usage(tempfile.gettempdir()).free < _FULL:
             failure = failure._replace(fate=_NO_ROOM)
-        # If its stream broke off, that is the cause to report, and not the handler's error.
-        if failure and len(tries) == 1 and failure.fate not in NEWER_FATES and not streams[0].failure:
+        # If storage let the handler down, that is the cause to report, and not the handler's own error.
+        was_let_down = streams[0].failure or isinstance(works[0]._unread, Blocked | Gone)
+        if failure and len(tries) == 1 and failure.fate not in NEWER_FATES and not was_let_down:
             self._end(job, tries[0], failure)
             return []
         if failure and failure.fate is _NO_ROOM and len(tries) > 1:

@@ -151,6 +151,15 @@ def test_a_handler_that_swallows_a_failed_download_is_not_done(container, gcs):
     assert container.fates() == [Fate.BLOCKED]
 
 
+def test_a_refused_download_is_the_cause_whatever_the_handler_raises_then(container, gcs):
+    gcs.create_bucket("b")
+    container.give_items([Item("gs://b/a", gcs.put("gs://b/a", b"a"), 1)])
+    gcs.fail("download", status=403)
+    handler = "def handle(item):\n try: item.path\n except Exception: raise ValueError('no video')"
+    assert container.python(handler)[2] == 1
+    assert container.fates() == [Fate.BLOCKED]
+
+
 def test_sigterm_reaches_what_a_shell_has_started(container):
     container.give("a")
     child = "trap 'touch stopped; exit' TERM; touch ready; for _ in $(seq 600); do sleep 0.05; done"
