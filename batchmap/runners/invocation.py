@@ -337,6 +337,10 @@ def _checked_env(env: Mapping[str, object]) -> dict[str, str]:
     for name, value in env.items():
         if name in OWN_VARIABLES:
             raise ConfigError(f"env= sets {name}, which batchmap sets itself. Choose another name.")
+        if not re.fullmatch("[^=\0]+", str(name)):
+            raise ConfigError(
+                f"env= has the name {name!r}. Write {{'NAME': 'value'}}, with no = in the name."
+            )
         if not isinstance(value, str | int | float) and not hasattr(value, "__fspath__"):
             raise ConfigError(
                 f"env= gives {name} a {type(value).__name__}. Give one text value for all jobs."

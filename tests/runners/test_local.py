@@ -102,3 +102,9 @@ def test_a_missing_program_is_named(on_local):
 def test_a_command_that_cannot_work_is_refused(command, message):
     with pytest.raises(ValueError, match=message):
         Local(command)
+
+
+@pytest.mark.parametrize("name", ["", "MODE=fast"])
+def test_a_name_that_no_variable_can_have_is_refused(name):
+    with pytest.raises(ValueError, match="no = in the name"):
+        Local(["true"], env={name: ""})
