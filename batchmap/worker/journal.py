@@ -7,7 +7,9 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from batchmap.protocol.platforms import mount_of
 from batchmap.protocol.receipts import STARTED, Log, Receipt
 from batchmap.protocol.staging import Staging
 from batchmap.storage.local import LocalStorage
@@ -32,7 +34,8 @@ class GroupJournal:
         self._log = Log(earlier_tries)
         self._joined = threading.Condition()
         self._open = _Group()
-        self._wait = 0 if isinstance(staging.storage, LocalStorage) else _LONGEST_WAIT
+        self._disk = _disk_of(staging)
+        self._wait = 0 if self._disk else _LONGEST_WAIT
 
     def write(self, receipts: Sequence[Receipt]) -> None:
         """Returns once they are stored. Whoever opens a group writes it, and groups do not wait for each other."""
@@ -57,13 +60,22 @@ class GroupJournal:
                 self._joined.wait_for(lambda: group.writers >= self._jobs, self._wait)
             finally:
                 self._open = _Group()
-            if isinstance(storage := self._staging.storage, LocalStorage):
+            if self._disk:
                 name, lines = self._log.ending(group.receipts)
-                return storage.append(f"{self._staging.folder}/{name}", lines)
+                return self._disk.append(f"{self._staging.folder}/{name}", lines)
             name, page = self._log.add(group.receipts)
         began = time.monotonic()
         self._staging.write_page(name, page)
         self._wait = min((time.monotonic() - began) * _SHARE_TO_WAIT, _LONGEST_WAIT)
+
+
+def _disk_of(staging: Staging) -> LocalStorage | None:
+    """Where appending is cheap. A FUSE mount may be a bucket, which takes one write a second to a name."""
+    if isinstance(staging.storage, LocalStorage) and " - fuse" not in mount_of(
+        Path(staging.folder).resolve()
+    ):
+        return staging.storage
+    return None
 
 
 @dataclass
