@@ -20,7 +20,15 @@ from itertools import takewhile
 from pathlib import Path
 
 from batchmap.errors import ConfigError, Unavailable
-from batchmap.storage.paths import explained, is_taken, key_of, path_of, unless_not_there, version_of
+from batchmap.storage.paths import (
+    explained,
+    flush_name,
+    is_taken,
+    key_of,
+    path_of,
+    unless_not_there,
+    version_of,
+)
 from batchmap.storage.place import Chore, Mover, Purpose
 
 # Listings pass over these names.
@@ -168,9 +176,7 @@ def _copy(source: Path, draft: Path) -> None:
 
 def _publish(file: Path, chore: Chore, original: _Original) -> str:
     place = next(each for each in map(Path, chore.places()) if _give_name(file, each) or _is_copy(each, file))
-    with suppress(OSError), ExitStack() as cleanup:  # The new name must outlast a power cut, where it can.
-        cleanup.callback(os.close, folder := os.open(place.parent, os.O_RDONLY))
-        os.fsync(folder)
+    flush_name(place)
     original.path.unlink(missing_ok=True)
     return key_of(str(place))
 

@@ -45,7 +45,9 @@ def _moment(value: Moment | None, setting: str, now: datetime, zone: tzinfo) -> 
     if isinstance(value, str):
         text = value.strip().removesuffix("ago").strip()
         if re.fullmatch(r"[\d.]+ *M", text):
-            raise ConfigError(f"{setting} is {value!r}, which could be minutes or months. Write min or months.")
+            raise ConfigError(
+                f"{setting} is {value!r}, which could be minutes or months. Write min or months."
+            )
         has_unit = any(character.isalpha() for character in text)
         age = _seconds_in(text) if has_unit else None
         value = _time_in(text, setting, now.astimezone(zone)) if age is None else timedelta(seconds=abs(age))
