@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Self
@@ -86,9 +87,9 @@ class InTask(Runner):
         if problem := unusable(function):
             raise ConfigError(problem)
         self.jobs = checked_jobs(jobs)
-        if output is not None:
-            Output(output)
-        self.function, self.batch, self.output = function, checked_batch(batch, self.jobs), output
+        # A relative folder is fixed now, since the function may change the working folder.
+        self.output = None if output is None else Output(output)
+        self.function, self.batch = function, checked_batch(batch, self.jobs)
         # Never a repr, which for a partial shows its arguments.
         named = getattr(function, "func", function)
         self.name: str = getattr(named, "__name__", type(named).__name__)
@@ -197,7 +198,7 @@ class InTask(Runner):
                 self.function,
                 call=self.host.call,
                 jobs=self.jobs,
-                output=self.output,
+                output=copy(self.output),  # What a job learns about its folders is kept under this object.
                 batch=self.batch,
                 storages=storages,
                 guard=stopper.guard,

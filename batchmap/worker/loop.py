@@ -58,8 +58,7 @@ def run_interruptibly(
         refuse_to_start(problem)
     try:
         batch = checked_batch(batch, checked_jobs(jobs))
-        if output is not None:
-            Output(output)
+        template = None if output is None else Output(output)
     except ConfigError as error:
         refuse_to_start(str(error))
     try:
@@ -70,7 +69,7 @@ def run_interruptibly(
                 staging,
                 manifest,
                 handler,
-                output=output,
+                output=template,
                 batch=batch,
                 jobs=jobs,
                 storages=partial(storage_for, payer=payer),

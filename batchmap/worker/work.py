@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
@@ -32,7 +31,7 @@ def work_through(
     manifest: Manifest,
     handler: Handler | BatchHandler,
     *,
-    output: str | os.PathLike[str] | None = None,
+    output: Output | None = None,
     batch: bool | int = False,
     jobs: Jobs = 1,
     storages: Callable[[str], Storage] = storage_for,
@@ -47,8 +46,8 @@ def work_through(
 ) -> int:
     """Do what earlier tries left of a launch that the caller owns. Returns how many items failed.
 
-    Raises `BatchmapError` if the output's template is wrong or a receipt cannot be written. What is no
-    `Exception`, such as `Terminated`, passes through.
+    Raises `BatchmapError` if a receipt cannot be written. What is no `Exception`, such as `Terminated`,
+    passes through.
 
     Args:
         staging: Where the receipts go.
@@ -78,10 +77,9 @@ def work_through(
         service = service_of(uri).scheme
         return services.get(service) or services.setdefault(service, storages(uri))
 
-    template = None if output is None else Output(output)
     indexes, receipts = _unfinished(staging, manifest, task_index)
     is_whole = len(indexes) == len(manifest.items) and not manifest.task_per_file
-    if template and is_whole and (problem := refusal_of_all(template, manifest)):
+    if output and is_whole and (problem := refusal_of_all(output, manifest)):
         # As a startup error: blocked items would each wait out a delay, even after the setting is mended.
         say(mask(f"batchmap: {problem}"))
         staging.write_startup_error(mask(problem))
@@ -98,7 +96,7 @@ def work_through(
     )
     if jobs > 1:
         files = {item.output or item.key for item in manifest.items if item.version != UNVERSIONED}
-        for address in {service_of(each): each for each in (*files, str(output or ""))}.values():
+        for address in {service_of(each): each for each in (*files, output.root if output else "")}.values():
             with suppress(Exception):  # It comes again, explained, for the first file that needs the service.
                 storage(address).connect()  # Now, since Airflow answers only the task's own thread.
     with (
@@ -111,7 +109,7 @@ def work_through(
             manifest=manifest,
             handler=partial(call, partial(call_to_the_end, handler, loop)),
             batch=bool(batch),
-            output=template,
+            output=output,
             largest_upload_behind=budget // jobs if in_groups and not batch else 0,
             storages=storage,
             downloads=downloads,

@@ -312,3 +312,19 @@ async def later(item):
 def test_a_mistake_is_refused_in_the_dag_file(function, options, message):
     with pytest.raises(ConfigError, match=message):
         InTask(function, **options)
+
+
+def test_a_function_that_changes_folder_does_not_move_later_outputs(tmp_path, monkeypatch):
+    def write(item):
+        os.chdir(tmp_path / "in")
+        item.out.write_text("made")
+
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    for name in "ab":
+        Path("in", name).touch()
+    runner = InTask(write, output="out/{name}")
+    pipeline = Pipeline("p", source=Files("in/*"), runner=runner, ledger="sqlite:///l.db", files_per_job=1)
+
+    assert pipeline.run().ok
+    assert sorted(path.name for path in tmp_path.glob("out/[ab]")) == ["a", "b"]

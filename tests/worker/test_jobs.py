@@ -19,6 +19,7 @@ from batchmap.policy.verdicts import judge
 from batchmap.protocol.staging import Manifest, Staging
 from batchmap.storage import storage_for
 from batchmap.storage.local import LocalStorage
+from batchmap.worker.addresses import Output
 from batchmap.worker.item import WorkItem
 from batchmap.worker.work import work_through
 from tests.support.world import wait_until
@@ -77,7 +78,7 @@ def test_no_more_files_than_jobs_are_ever_without_their_receipt(staging, tmp_pat
         together.wait()
         return [item.key, threading.current_thread() is threading.main_thread()]
 
-    assert work_through(staging, values(12), handle, jobs=jobs, output=output) == 0
+    assert work_through(staging, values(12), handle, jobs=jobs, output=output and Output(output)) == 0
     assert max(at_risk) == jobs
     results = staging.read_receipts(12).results
     assert [json.loads(results[n].result) for n in range(12)] == [[str(n), jobs == 1] for n in range(12)]
@@ -180,7 +181,7 @@ def test_an_upload_goes_on_behind_the_next_file_and_comes_before_its_receipt(sta
             second_has_begun.set()
         item.out.write_text(item.key)
 
-    assert work_through(staging, values(2), handle, output="gs://out/{name}", prefetch=budget) == 0
+    assert work_through(staging, values(2), handle, output=Output("gs://out/{name}"), prefetch=budget) == 0
     assert seen[1] == (([], set(), {1}) if overlaps else (["gs://out/0"], {0}, {1}))
     assert [gcs.read(staging.read_receipts(2).results[n].output) for n in range(2)] == [b"0", b"1"]
 
@@ -288,14 +289,14 @@ def test_a_file_that_waits_for_anothers_upload_is_not_in_progress(staging, gcs):
             both_have_returned.set()
 
     gcs.on_request = hold_the_first_upload
-    assert work_through(staging, values(2), handle, output="gs://out/{name}", prefetch=10**6) == 0
+    assert work_through(staging, values(2), handle, output=Output("gs://out/{name}"), prefetch=10**6) == 0
     assert free_of_blame == [True]
 
 
 def test_an_upload_whose_precondition_always_fails_uses_no_attempt(staging, gcs):
     gcs.create_bucket("out")
     gcs.fail("upload", status=412, times=100)
-    work_through(staging, values(1), lambda item: item.out.touch(), output="gs://out/{name}")
+    work_through(staging, values(1), lambda item: item.out.touch(), output=Output("gs://out/{name}"))
     assert staging.read_receipts(1).results[0].fate is Fate.BLOCKED
 
 
@@ -346,5 +347,8 @@ def test_every_login_is_on_the_callers_thread(staging, gcs, version, earlier_out
         item.out.touch() if output else item.path.read_text()
 
     manifest = Manifest("clips", [Item(f"/in/{name}", version, 0, output=earlier_output) for name in "bc"])
-    assert work_through(staging, manifest, handle, jobs=2, output=output, storages=storages) == 0
+    assert (
+        work_through(staging, manifest, handle, jobs=2, output=output and Output(output), storages=storages)
+        == 0
+    )
     assert threads == {threading.current_thread()}

@@ -51,7 +51,9 @@ class Place:
     def work(self, template, handler, *names, version="1", pipeline="clips", source=SOURCE):
         items = [name if isinstance(name, Item) else Item(f"gs://in/up/{name}", version, 1) for name in names]
         staging = Staging(LocalStorage(), f"{self.tmp_path}/staging/{next(_tokens)}")
-        work_through(staging, Manifest(pipeline, items, source=source), handler, output=self.root + template)
+        work_through(
+            staging, Manifest(pipeline, items, source=source), handler, output=Output(self.root + template)
+        )
         receipts = staging.read_receipts(len(items))
         refused = Verdict(Fate.UNTOUCHED, receipts.startup_error)
         return [receipts.results.get(index, refused) for index in range(len(items))]

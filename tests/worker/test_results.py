@@ -15,6 +15,7 @@ from batchmap.protocol.receipts import LARGEST_RESULT
 from batchmap.protocol.staging import Manifest, Staging
 from batchmap.storage import storage_for
 from batchmap.storage.local import LocalStorage
+from batchmap.worker.addresses import Output
 from batchmap.worker.crew import Terminated
 from batchmap.worker.work import work_through
 
@@ -170,7 +171,7 @@ def test_a_batch_goes_on_without_a_file_that_has_gone(staging, gcs, tmp_path):
             with item.out.open("a") as out:
                 out.write(item.path.read_text())
 
-    verdicts = work(staging, handle, items, batch=True, output=tmp_path / "out/{name}")
+    verdicts = work(staging, handle, items, batch=True, output=Output(tmp_path / "out/{name}"))
     assert [each.fate for each in verdicts] == [Fate.DONE, Fate.GONE, Fate.DONE]
     assert [(tmp_path / "out" / name).read_text() for name in "ac"] == ["a", "c"]
 
@@ -189,7 +190,7 @@ def test_a_guard_keeps_a_superseded_try_from_publishing(staging, tmp_path):
             staging,
             lambda item: handled.append(item.out.touch()),
             guard=guard,
-            output=tmp_path / "out/{name}",
+            output=Output(tmp_path / "out/{name}"),
         )
     assert (staging.read_receipts(1).results, (tmp_path / "out").exists()) == ({}, False)
 
@@ -201,7 +202,7 @@ def test_a_receipt_says_that_an_output_is_empty(staging, tmp_path, output, reads
         (item.out / "part" if item.out.is_dir() else item.out).write_text("" if item.key == "a" else "x")
 
     manifest = Manifest("clips", VALUES[:2], reads_groups=reads_groups)
-    work_through(staging, manifest, handle, output=f"{tmp_path}/{output}")
+    work_through(staging, manifest, handle, output=Output(f"{tmp_path}/{output}"))
     results = staging.read_receipts(2).results
     assert [(results[n].fate, results[n].empty) for n in range(2)] == [(Fate.DONE, True), (Fate.DONE, False)]
 
@@ -276,9 +277,9 @@ def test_a_namespace_is_an_object_and_a_missing_time_is_null(staging):
     ("output", "said"),
     [("out//{name}", "doubled slash"), ("gs://b/{stem}//x", "doubled slash"), (" ", "blank")],
 )
-def test_an_output_with_the_gap_of_an_unset_variable_is_refused(staging, output, said):
+def test_an_output_with_the_gap_of_an_unset_variable_is_refused(output, said):
     with pytest.raises(ConfigError, match=said):
-        work(staging, print, output=output)
+        Output(output)
 
 
 def test_a_clash_of_outputs_suggests_what_the_address_lacks_and_warns_of_an_only_copy(tmp_path):

@@ -14,6 +14,7 @@ from batchmap.model import Fate, Item
 from batchmap.protocol.staging import Manifest, Staging
 from batchmap.storage.local import LocalStorage
 from batchmap.worker import Reject, RetryLater, Skip
+from batchmap.worker.addresses import Output
 from batchmap.worker.crew import Terminated
 from batchmap.worker.work import work_through
 
@@ -135,7 +136,7 @@ def test_raised_for_several_it_falls_on_its_own_file_only(staging, tmp_path, key
             if item.key == key:
                 judge(item)
 
-    found = fates(staging, handle, output=tmp_path / "out/{name}", **options)
+    found = fates(staging, handle, output=Output(tmp_path / "out/{name}"), **options)
     assert found == [fate if item.key == key else Fate.DONE for item in VALUES]
     published = {path.name: path.read_text() for path in (tmp_path / "out").glob("?")}
     assert published == {each: each for each in "abcde" if each != key}
