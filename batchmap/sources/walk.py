@@ -8,6 +8,7 @@ only if the pattern does not select that file.
 from __future__ import annotations
 
 import heapq
+import json
 import os
 import re
 import time
@@ -20,6 +21,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from stat import S_ISREG
+from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 
 from batchmap.errors import Denied, NotThere
@@ -34,6 +36,7 @@ _LONGEST_NAME = 300
 _SCANS_AT_ONCE = 16
 _PAGE_SIZE = 1000
 _LINKED_SORTED_AT_ONCE = 100_000
+_LINK_BYTES_IN_MEMORY = 1 << 20
 _NOT_UTF8 = re.compile("[\\udc80-\\udcff]")
 # A year short of what a datetime holds, so that each can be shown in any time zone.
 _EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (2, 9999))
@@ -62,7 +65,8 @@ class Walk(ABC):
         self._pattern, self._storage = pattern, storage
         self._unlisted: list[str] = []
         self._linked_folders: list[_Folder] = []
-        self._linked_files: list[Link] = []
+        # A line for each link. A tree may hold nothing but links, so they would fill the memory.
+        self._linked_files = SpooledTemporaryFile(_LINK_BYTES_IN_MEMORY, "w+")  # noqa: SIM115 - `pages` closes it
         # By real path. A folder is scanned again only if another path to it lets the pattern select other names.
         self._visits: dict[str, tuple[tuple[Reach, str], ...]] = {}
 
@@ -77,14 +81,15 @@ class Walk(ABC):
         """Each holds neighbouring keys, so that the ledger can compare it in one range scan."""
         pattern, real = self._pattern, self._storage.real_folder
         root = _Folder(0, pattern.root, real(pattern.root), frozenset(), Reach.of(pattern))
-        if not (pattern.is_literal and self._storage.is_folder(pattern.prefix)):
-            yield from self._pages_of(self._below(root))
-        # The folder around a named one is not scanned, since it need not be readable.
-        elif named := self._enter(root, pattern.folder):
-            yield from self._pages_of(self._below(named._replace(real=real(named.path))))
-        linked = self._linked()
-        while paths := sorted(islice(linked, _LINKED_SORTED_AT_ONCE)):
-            yield from self._pages_of(iter(paths))
+        with self._linked_files:
+            if not (pattern.is_literal and self._storage.is_folder(pattern.prefix)):
+                yield from self._pages_of(self._below(root))
+            # The folder around a named one is not scanned, since it need not be readable.
+            elif named := self._enter(root, pattern.folder):
+                yield from self._pages_of(self._below(named._replace(real=real(named.path))))
+            linked = self._linked()
+            while paths := sorted(islice(linked, _LINKED_SORTED_AT_ONCE)):
+                yield from self._pages_of(iter(paths))
         if self._unlisted:
             yield self._page([])._replace(unlisted=self._unlisted)
 
@@ -96,7 +101,9 @@ class Walk(ABC):
         while self._linked_folders:
             yield from self._below(heapq.heappop(self._linked_folders))
         # Last, since only now are all the paths to their files known.
-        yield from (link.path for link in self._linked_files if not self._repeats_a_match(link))
+        self._linked_files.seek(0)
+        links = (Link(*json.loads(line)) for line in self._linked_files)
+        yield from (link.path for link in links if not self._repeats_a_match(link))
 
     def _below(self, top: _Folder) -> Iterator[str]:
         """Paths with no further link in them, in key order."""
@@ -129,7 +136,7 @@ class Walk(ABC):
             wanted = self._pattern.or_companions(paths, wanted)
         for path, is_wanted in zip(paths, wanted, strict=True):
             if is_wanted and path in links:
-                self._linked_files.append(links[path])
+                self._linked_files.write(json.dumps(links[path]) + "\n")
             elif is_wanted:
                 yield path
             elif path[-1] == "/" and (inner := self._enter(folder, path)):
@@ -179,9 +186,8 @@ class LocalWalk(Walk):
             yield from super().pages()
 
     def _scan(self, folder: _Folder) -> Scan | None:
-        if (
-            self._pattern.is_literal and folder.path == self._pattern.root
-        ):  # One file, whose folder need not be readable.
+        # One file, whose folder need not be readable.
+        if self._pattern.is_literal and folder.path == self._pattern.root:
             file = self._pattern.prefix
             return Scan(list({file, *self._pattern.companions.companions_of(file)}))
         try:

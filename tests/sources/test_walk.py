@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,22 @@ def test_a_link_to_a_file_counts_only_if_no_path_to_that_file_is_selected(tmp_pa
     assert names(tmp_path, exclude="*.csv") == ["first", "second"]
     tree(tmp_path, up=".")  # The path up/in/b.csv goes round in a circle, so no listing gives it.
     assert names(tmp_path, exclude="/b.csv") == ["disk/day/a.csv", "second"]
+
+
+def test_links_to_files_do_not_wait_in_memory_for_the_end_of_the_walk(tmp_path):
+    far = "/".join(["x" * 250] * 12)
+    tree(tmp_path, far, "in/z")
+    for number in range(800):
+        link(tmp_path / "in" / str(number % 30) / f"{number}\n\udcff", tmp_path / far)
+    assert len(names(tmp_path)) == 801
+    pages = Files(tmp_path / "in").pages(Host(), {})
+    tracemalloc.start()
+    try:
+        next(pages)
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 800 * len(far) / 4
 
 
 def test_folders_that_all_link_to_each_other_are_walked_once(tmp_path):
