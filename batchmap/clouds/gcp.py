@@ -125,7 +125,8 @@ def explained(
                     f"Cannot {action}: over quota. Lower the limits or raise it. {said}"
                 ) from None
         raise Unavailable(f"Cannot {action} just now. {said}") from None
-    except (auth.DefaultCredentialsError, auth.RefreshError) as error:
+    # Workload Identity Federation raises an OAuthError, which is no RefreshError.
+    except (auth.DefaultCredentialsError, auth.RefreshError, auth.OAuthError) as error:
         if _is_passing(error):  # Without a token, the request was never sent.
             raise Throttled(
                 f"Cannot {action} just now: Google gave no access token. {error.args[0]}"

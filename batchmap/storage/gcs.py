@@ -285,9 +285,8 @@ class GcsStorage(BucketStorage):
         try:
             self.blob(uri).upload_from_string(data, if_generation_match=None if replace else 0, retry=RETRY)
         except PreconditionFailed:
-            if (
-                replace
-            ):  # We set no condition, so it is a policy's, such as one that demands an encryption key.
+            # We set no condition, so it is a policy's, such as one that demands an encryption key.
+            if replace:
                 raise
         except BadRequest:
             self._refuse_zonal(split(uri)[0])

@@ -16,12 +16,12 @@ import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from batchmap.errors import BatchmapError, Unreadable
+from batchmap.errors import BatchmapError, Unavailable, Unreadable
 from batchmap.storage import Ability, refusal, service_of
 from batchmap.storage.paths import LONGEST_NAME
 
@@ -306,11 +306,20 @@ class Storage(ABC):
 
     # Written once, for every service.
 
-    def serving(self, purpose: Purpose, uri: str, verb: str = "read") -> AbstractContextManager[None]:
+    @contextmanager
+    def serving(self, purpose: Purpose, uri: str, verb: str = "read") -> Iterator[None]:
         """Refuses a purpose that the service has not declared, and otherwise explains its errors."""
         if not service_of(uri).can(_NEEDS[purpose]):
             raise refusal(uri, _NEEDS[purpose])
-        return self.explained(purpose, uri, verb)
+        try:
+            with self.explained(purpose, uri, verb):
+                yield
+        except (BatchmapError, VersionGone):
+            raise
+        # Clients raise more than their own errors, such as a RuntimeError for expired credentials.
+        # Left as it is, that would use up each file's attempts.
+        except Exception as error:
+            raise Unavailable(f"Cannot reach {uri} just now: {type(error).__name__}: {error}") from error
 
     def current(self, key: str) -> Info | None:
         """What an input's name holds now."""

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
-from google.auth import compute_engine, impersonated_credentials
+from google.auth import compute_engine, identity_pool, impersonated_credentials
 from google.auth.exceptions import TransportError
 from google.oauth2.credentials import Credentials
 
@@ -36,9 +36,20 @@ def impersonated():
     return impersonated_credentials.Credentials(Credentials("dummy"), ACCOUNT, GOOGLE_SCOPES)
 
 
+def federated():
+    return identity_pool.Credentials(
+        audience="pool",
+        subject_token_type="urn:ietf:params:oauth:token-type:jwt",
+        token_url="http://127.0.0.1/token",
+        credential_source={"file": __file__},
+    )
+
+
 @pytest.mark.parametrize(
     ("credentials", "status", "kind"),
     [
+        (federated, 503, Throttled),
+        (federated, 400, ConfigError),
         (impersonated, 429, Throttled),
         (impersonated, 503, Throttled),
         (impersonated, 403, ConfigError),

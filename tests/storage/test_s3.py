@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from batchmap import ConfigError, Unavailable
@@ -103,6 +105,21 @@ def test_a_tls_error_within_a_body_is_not_the_files_fault(aws, access, tmp_path,
             storage.fetch(key, version, tmp_path)
         with pytest.raises(Unavailable):
             storage.read(key)
+
+
+def test_an_error_that_is_not_boto3s_own_is_not_the_files_fault(aws, tmp_path, monkeypatch):
+    """For credentials that stay expired, it raises a RuntimeError."""
+    stale = {"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b", "Expiration": "2020-01-01T00:00:00Z"}
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = echo '{json.dumps(stale)}'")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    with over_https(aws.endpoint, make_certificate(tmp_path)) as endpoint:
+        storage = S3Storage(AwsAccess(endpoint=endpoint))
+        with pytest.raises(Unavailable, match="still expired"):
+            storage.fetch("s3://work/a.mp4", "etag@1", tmp_path)
+        with pytest.raises(Unavailable, match="still expired"):
+            storage.outputs("s3://work/").labels("s3://work/a.webm")
 
 
 @pytest.mark.parametrize(
