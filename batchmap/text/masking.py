@@ -77,7 +77,8 @@ def _forms(secrets: frozenset[str]) -> list[str]:
 def _secrets(variables: Iterable[tuple[str, str]]) -> Iterator[str]:
     for name, value in variables:
         found = [form for _, word in _URL_PASSWORD.findall(value) for form in (word, unquote(word))]
-        plain = re.sub(r"\W", "_", name.strip().lower())
+        # A name may be a template's expression, whose braces would hide its ending.
+        plain = re.sub(r"\W", "_", name.strip().lower()).rstrip("_")
         is_a_key = plain.endswith("_key") and len(value) >= _LONG and not name.startswith("BATCHMAP_")
         if name != _LAUNCH_TOKEN and (
             is_a_key or _SECRET_PART.search(plain) or _SECRET_NAME.fullmatch(plain)

@@ -86,6 +86,19 @@ def test_templates_are_rendered_before_the_item_is_filled_in():
     assert masked("tonight: hunter2", runner.known_secrets()) == "tonight: ***"
 
 
+@pytest.mark.parametrize(
+    ("variable", "is_secret"),
+    [(".db_pass", True), (".get('db_pwd')", True), ("['openai_key']", True), (".passes", False)],
+)
+def test_a_variable_in_the_command_is_a_secret_by_the_end_of_its_name(variable, is_secret):
+    class WithVariable(Host):
+        def render_setting(self, text):
+            return "sixteen-or-more-characters"
+
+    runner = cloud(args=[f"{{{{ var.value{variable} }}}}"]).on(WithVariable())
+    assert bool(runner.known_secrets()) == is_secret
+
+
 def test_braces_that_are_no_template_are_refused_with_the_remedy(tmp_path):
     runner = Local(["echo", "{{.Id}}"], staging=tmp_path).on(Rendering())
     with pytest.raises(ConfigError, match="endraw"):
