@@ -282,10 +282,13 @@ class Invocation:
 def checked_arguments(arguments: Sequence[object], setting: str) -> list[str]:
     if isinstance(arguments, str | Mapping | set):
         raise ConfigError(f"{setting} must be a list, such as ['ffprobe', '{{path}}']: no shell splits it.")
-    if None in (given := list(arguments)):
-        raise ConfigError(
-            f"{setting} holds None, which the program would get as 'None'. Give a value, or leave it out."
-        )
+    for each in (given := list(arguments)):
+        if isinstance(each, bytes | list | tuple | set | dict | None):
+            what = "None" if each is None else f"a {type(each).__name__}"
+            raise ConfigError(
+                f"{setting} holds {what}, which the program would get in Python's spelling. "
+                "Give text for each argument, or leave it out."
+            )
     return list(map(str, given))
 
 

@@ -96,6 +96,9 @@ def test_a_missing_program_is_named(on_local):
         ({"ffprobe", "{path}"}, "must be a list"),
         ({"ffprobe": "{path}"}, "must be a list"),
         (["cp", "{path}", None], "holds None"),
+        (["echo", "{path}", ["a", "b"]], "holds a list"),
+        (["echo", "{path}", {"password": "hunter2"}], "holds a dict,"),
+        (["echo", "{path}", b"a"], "holds a bytes"),
         ([], "empty"),
     ],
 )
