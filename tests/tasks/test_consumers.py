@@ -60,6 +60,12 @@ def test_results_that_a_run_never_loaded_go_to_the_next_run_and_are_announced(st
     assert (third.state_of("clips.announce"), stage.loaded(), stage.findings()) == ("skipped", [], "")
 
 
+def test_a_task_that_also_takes_another_pipelines_list_is_a_consumer(stage):
+    stage.write(a="one")
+    assert stage.run("joined gate stopped").state_of("join") == "upstream_failed"
+    assert stage.run("joined gate").xcom("join") == ["a"]
+
+
 def test_the_results_of_a_deleted_run_go_to_the_next(stage):
     stage.write(a="one")
     date = datetime(2026, 2, 3, tzinfo=UTC)

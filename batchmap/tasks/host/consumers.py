@@ -23,7 +23,7 @@ def consumers_of(dag: Any, pipeline: str) -> Consumers:
         for task in parent.downstream_list:
             # Beyond the first consumers, a task that also waits for a report is taken for a notification.
             is_about_the_run = parent not in givers and any(
-                _mark(up, "pipeline") for up in task.upstream_list
+                _mark(up, "pipeline") and not _mark(up, "gives_a_list") for up in task.upstream_list
             )
             is_other = is_about_the_run or _mark(task, "pipeline") or task.trigger_rule in _FOR_TROUBLE
             if not (is_other or task.task_id in found):

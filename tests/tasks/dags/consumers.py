@@ -6,7 +6,7 @@ from pathlib import Path
 
 from airflow.providers.common.compat.sdk import DAG, task, task_group
 
-from batchmap import Files, InTask, Pipeline, tasks
+from batchmap import Files, InTask, Items, Pipeline, tasks
 
 ROOT, SHAPE = Path(os.environ["ROOT"]), os.environ["SHAPE"].split()
 
@@ -45,6 +45,16 @@ def load_one(each):
     return Path(each.key).name
 
 
+@task
+def listed(done):
+    return [each.key for each in done]
+
+
+@task
+def join(keys, others):
+    return [Path(key).name for key in keys]
+
+
 @task_group
 def group(each):
     load_one(each)
@@ -79,6 +89,9 @@ with DAG("consumers", schedule=None):
             load_one.expand(each=done)
         elif "grouped" in SHAPE:
             group.expand(each=done)
+        elif "joined" in SHAPE:
+            other = Pipeline("other", source=Items(["x"]), runner=InTask(lambda item: None))
+            loaded = join(listed(done), tasks.finished(other)(tasks.process(other)))
         else:
             loaded = load(done)
         if "gate" in SHAPE:
