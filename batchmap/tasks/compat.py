@@ -43,7 +43,7 @@ if TYPE_CHECKING or AIRFLOW_3:
     )
     from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
     from airflow.sdk.definitions.mappedoperator import MappedOperator
-    from airflow.sdk.definitions.xcom_arg import MapXComArg, PlainXComArg
+    from airflow.sdk.definitions.xcom_arg import MapXComArg, PlainXComArg, XComArg
     from airflow.sdk.execution_time.context import ConnectionAccessor, VariableAccessor
     from airflow.sdk.execution_time.xcom import XCom
 else:
@@ -58,7 +58,7 @@ else:
     from airflow.models.baseoperatorlink import BaseOperatorLink
     from airflow.models.mappedoperator import MappedOperator
     from airflow.models.param import Param
-    from airflow.models.xcom_arg import MapXComArg, PlainXComArg
+    from airflow.models.xcom_arg import MapXComArg, PlainXComArg, XComArg
     from airflow.operators.empty import EmptyOperator
     from airflow.operators.python import get_current_context
     from airflow.stats import Stats

@@ -36,6 +36,10 @@ def discover(pipeline: Pipeline, **operator_arguments: Any) -> Task[..., Any]:
         found = steps.discover(run, beside=pipelines_of(compat.get_current_context()["dag"]))
         return {"matched": found.matched, "new": found.new, "skipped": found.skipped}
 
+    # The ledger knows a run by its id and the pipeline's name, so one would take the other's claim for its own.
+    name, dag = check_pipeline(pipeline).name, compat.current_dag()
+    if dag and any(other.name == name for other in pipelines_of(dag) - {pipeline}):
+        raise ConfigError(f"The DAG {dag.dag_id} has two pipelines named {name!r}. Give each its own name.")
     return pipeline_task(pipeline, discover, StepOperator, operator_arguments)
 
 
@@ -91,6 +95,11 @@ def run_batch(
 
     def run_batch(batch: str) -> Any:
         """Run one batch as a job."""
+        if not isinstance(batch, str):
+            raise compat.AirflowFailException(
+                "run_batch takes one batch. Write tasks.run_batch(pipeline).expand(batch=batches), "
+                "with the value of create_batches."
+            )
         return current_steps(pipeline)[0].driver(batch)
 
     defaults = {

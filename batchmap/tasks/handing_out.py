@@ -27,7 +27,7 @@ from batchmap.runners.in_operator import InOperator
 from batchmap.tasks import compat
 from batchmap.tasks.factories import current_consumers, current_steps, pipeline_task, runner_for
 from batchmap.tasks.host import task_of
-from batchmap.tasks.operators import Lazily, StepOperator
+from batchmap.tasks.operators import Lazily, StepOperator, keep_as_text
 from batchmap.text.masking import hidden_in
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def _take(pipeline: Pipeline, context: Any, batch_id: str) -> HandedBatch:
     ti = context["ti"]
     hand_over = HandOver(current_steps(pipeline, context)[0], batch_id, task_of(context))
     driver = hand_over.driver
-    _keep_as_text(ti.task)
+    keep_as_text(ti.task)
     if not compat.is_executing():  # As under `airflow tasks render`.
         return HandedBatch.of(list(driver.items()), {})
     patience = _POLLS_WITH_A_WORKER * driver.runner.poll_interval
@@ -154,12 +154,6 @@ def _secrets_in_templates(task: Any, host: Host) -> dict[str, str]:
 def _texts(value: object) -> list[str]:
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [value] if isinstance(value, str) else [text for each in parts for text in _texts(each)]
-
-
-def _keep_as_text(task: Any) -> None:
-    """Airflow leaves an expanded value unrendered, but not the copy of it that some operators make."""
-    expanded = compat.expanded_arguments(task)
-    task.template_fields = tuple(name for name in task.template_fields if name not in expanded)
 
 
 @dataclass

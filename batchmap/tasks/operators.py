@@ -158,6 +158,14 @@ class Lazily(Sequence[Any]):
         return list(self)[index] if isinstance(index, slice) else self._read(self._ids[index])
 
 
+def keep_as_text(task: Any) -> None:
+    """Airflow leaves what another task gave to `expand()` unrendered, but not the copy that some operators make."""
+    given = [
+        name for name, value in compat.expanded_arguments(task).items() if isinstance(value, compat.XComArg)
+    ]
+    task.template_fields = tuple(name for name in task.template_fields if name not in given)
+
+
 def final_task(name: str, dag: Any) -> Any:
     """An empty task that fails when its upstream does, and that nothing else follows.
 
@@ -173,7 +181,8 @@ def final_task(name: str, dag: Any) -> Any:
 
 
 def as_task(function: Callable[..., Any], operator: type[Any], arguments: dict[str, Any]) -> Task[..., Any]:
-    arguments = {"multiple_outputs": False} | arguments
+    # The next task needs the value, whatever the DAG's `default_args` say.
+    arguments = {"multiple_outputs": False, "do_xcom_push": True} | arguments
     task = compat.task_decorator_factory(function, decorated_operator_class=operator, **arguments)
     return cast("Task[..., Any]", task)
 

@@ -11,7 +11,7 @@ from batchmap.pipeline import Pipeline
 from batchmap.records.rows import Finished
 from batchmap.tasks import compat
 from batchmap.tasks.factories import check_pipeline, current_consumers, current_steps, pipeline_task
-from batchmap.tasks.operators import Lazily, StepOperator
+from batchmap.tasks.operators import Lazily, StepOperator, keep_as_text
 
 if TYPE_CHECKING:
     from batchmap.core.steps import Steps
@@ -38,18 +38,24 @@ def finished(pipeline: Pipeline, **operator_arguments: Any) -> Callable[..., Any
             raise compat.AirflowFailException(
                 "tasks.finished() waits for nothing. Call it with the run's batches."
             )
+        takers = list(task.iter_mapped_dependants())
+        for each in takers:
+            if isinstance(each, compat.MappedOperator) and not isinstance(
+                compat.expanded_arguments(each), dict
+            ):
+                raise compat.AirflowFailException(
+                    f"{each.task_id} uses expand_kwargs(), which would render file names and results as templates. "
+                    "Use expand(). The next run then hands these results on."
+                )
         steps, run = current_steps(pipeline)
-        is_mapped_over = next(task.iter_mapped_dependants(), None) is not None
-        steps.collect(
-            run, current_consumers(pipeline), most=steps.host.max_batches if is_mapped_over else None
-        )
+        steps.collect(run, current_consumers(pipeline), most=steps.host.max_batches if takers else None)
         lengths = steps.result_lengths(run)
         if len(lengths) + sum(lengths.values()) <= _LARGEST_XCOM and _fits_xcom(
             done := list(steps.results(run).values())
         ):
             return list(map(dict, done))
         # Airflow counts the tasks to expand by the length of this value.
-        return list(map(str, lengths)) if is_mapped_over else {"done": len(lengths)}
+        return list(map(str, lengths)) if takers else {"done": len(lengths)}
 
     def call(*upstream: Any) -> Any:
         plain = pipeline_task(
@@ -80,6 +86,8 @@ class _FinishedArg(compat.PlainXComArg):
         mapped = [task] if hasattr(task, "partial_kwargs") else []
         if expanded.isdisjoint(each.node_id for each in (*mapped, *task.iter_mapped_task_groups())):
             return list(steps.results(run).values())
+        if mapped and task.task_id in expanded:
+            keep_as_text(task)
         if isinstance(value, dict) or any(isinstance(each, int) for each in value):
             raise compat.AirflowFailException(
                 f"The value of {self.operator.task_id} does not say which file each mapped task is for. "

@@ -66,7 +66,7 @@ class AirflowHost(Host):
 
     def call(self, function: Callable[[Any], object], work: object) -> object:
         try:
-            return function(work)
+            result = function(work)
         except compat.AirflowFailException:
             self.allows_retry = False
             raise
@@ -76,6 +76,16 @@ class AirflowHost(Host):
                 "The function tried to defer or reschedule its task, which InTask cannot resume. "
                 "Wait inside the function, and give any operator that it calls deferrable=False."
             ) from None
+        several = list(result.values()) if isinstance(result, dict) else result
+        if any(
+            isinstance(each, compat.XComArg)
+            for each in (several if isinstance(several, list | tuple) else [result])
+        ):
+            self.allows_retry = False
+            raise BatchmapError(
+                "The function called an Airflow task, which does not run its body. Remove @task."
+            )
+        return result
 
     def masked(self, text: str) -> str:
         return compat.redacted(text)
