@@ -138,7 +138,7 @@ def announce(pipeline: Pipeline, **operator_arguments: Any) -> Task[..., Any]:
     def announce(*results: object) -> None:
         """Tell downstream DAGs that files have finished."""
         steps, run = current_steps(pipeline)
-        steps.collect(run, current_consumers(pipeline))
+        collect(steps, run, current_consumers(pipeline))
         if not (done := len(steps.result_lengths(run))):
             raise compat.AirflowSkipException("No file finished in this run.")
         compat.get_current_context()["outlet_events"][asset].extra = {"run_id": run.id, "done": done}
@@ -270,6 +270,12 @@ def pipelines_of(dag: Any) -> set[Pipeline]:
 
 def current_consumers(pipeline: Pipeline) -> Consumers:
     return consumers_of(compat.get_current_context()["dag"], pipeline.name)
+
+
+def collect(steps: Steps, run: Run, consumers: Consumers, most: int | None = None) -> None:
+    """If a consumer has succeeded and was not cleared, it would miss what is added. That waits for a later run."""
+    if not any("success" in compat.task_states(run, task) for task, parents in consumers.items() if parents):
+        steps.collect(run, consumers, most=most)
 
 
 def current_steps(pipeline: Pipeline, context: Any = None) -> tuple[Steps, Run]:

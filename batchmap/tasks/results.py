@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from batchmap.pipeline import Pipeline
 from batchmap.records.rows import Finished
 from batchmap.tasks import compat
-from batchmap.tasks.factories import check_pipeline, current_consumers, current_steps, pipeline_task
+from batchmap.tasks.factories import check_pipeline, collect, current_consumers, current_steps, pipeline_task
 from batchmap.tasks.operators import Lazily, StepOperator, keep_as_text
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def finished(pipeline: Pipeline, **operator_arguments: Any) -> Callable[..., Any
                     "Use expand(). The next run then hands these results on."
                 )
         steps, run = current_steps(pipeline)
-        steps.collect(run, current_consumers(pipeline), most=steps.host.max_batches if takers else None)
+        collect(steps, run, current_consumers(pipeline), steps.host.max_batches if takers else None)
         lengths = steps.result_lengths(run)
         if len(lengths) + sum(lengths.values()) <= _LARGEST_XCOM and _fits_xcom(
             done := list(steps.results(run).values())

@@ -105,6 +105,16 @@ def test_a_consumer_that_is_cleared_alone_gets_only_what_is_still_the_latest(sta
         assert cleared.states(task) == ["skipped", "success", "success"]
 
 
+def test_what_a_clear_finishes_without_its_consumer_goes_to_the_next_run(stage):
+    stage.write(a="one", b="one")
+    red = stage.run("announce down")
+    assert stage.loaded() == [("a", "one")]
+    tasks = ["clips.run_batch", "clips.announce", "clips.report", "finished"]
+    stage.airflow.clear(red, tasks, downstream=False, env={"SHAPE": "announce"})
+    assert stage.run("announce").ok
+    assert stage.loaded() == [("b", "one")]
+
+
 @pytest.mark.parametrize("owner", ["clips", "second"])
 def test_files_stay_until_a_failed_consumer_has_been_cleared(stage, owner):
     shape = f"tidies {owner}"

@@ -13,7 +13,7 @@ ROOT, SHAPE = Path(os.environ["ROOT"]), os.environ["SHAPE"].split()
 
 def read(item):
     text = item.path.read_text()
-    assert text != "fail"
+    assert text != "fail" and not ("down" in SHAPE and item.path.name == "b")
     return text * 6_000 if "large" in SHAPE else text
 
 
