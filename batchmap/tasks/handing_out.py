@@ -28,7 +28,7 @@ from batchmap.tasks import compat
 from batchmap.tasks.factories import current_consumers, current_steps, pipeline_task, runner_for
 from batchmap.tasks.host import task_of
 from batchmap.tasks.operators import Lazily, StepOperator, keep_as_text
-from batchmap.text.masking import hidden_in
+from batchmap.text.masking import hidden_in, secrets_in
 
 if TYPE_CHECKING:
     from batchmap.core.hand_over import HandedBatch, HandOver
@@ -147,7 +147,8 @@ def _secrets_in_templates(task: Any, host: Host) -> dict[str, str]:
     templates = _texts([task.partial_kwargs.get(name) for name in task.template_fields])
     for expression in _READS_A_SETTING.findall(" ".join(templates)):
         with suppress(BatchmapError):
-            found |= hidden_in(text := host.render_setting(expression), host.masked(text))
+            text = host.render_setting(expression)
+            found |= secrets_in({expression: text}) | hidden_in(text, host.masked(text))
     return {f"{SECRET_VARIABLE}TASK_{number}": secret for number, secret in enumerate(sorted(found), 1)}
 
 
