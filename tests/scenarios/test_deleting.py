@@ -145,14 +145,14 @@ def test_two_inputs_cannot_share_a_final_output_through_a_tidied_stage(tidying, 
     assert any(not each.ok and "already" in str(each) for each in reports)
 
 
-def probe_then_copy(url, place, out):
+def probe_then_copy(url, place, out, first="probe", later="copy"):
     """Only the later stage makes an output. It reads the input by its key, and drops any whitespace."""
     source = Files(place.inbox, delete_after="7d")
-    probe = Pipeline("probe", source=source, runner=InTask(lambda item: {"size": item.size}), ledger=url)
+    probe = Pipeline(first, source=source, runner=InTask(lambda item: {"size": item.size}), ledger=url)
     runner = InTask(
         lambda item: item.out.write_bytes(Path(item.key).read_bytes().strip()), output=f"{out}/{{name}}"
     )
-    return probe, Pipeline("copy", source=Results(probe), runner=runner, ledger=url)
+    return probe, Pipeline(later, source=Results(probe), runner=runner, ledger=url)
 
 
 def test_a_later_stages_output_of_a_deleted_file_is_never_replaced(place, ledger_url, tmp_path):
@@ -164,6 +164,50 @@ def test_a_later_stages_output_of_a_deleted_file_is_never_replaced(place, ledger
     place.put(f"{place.inbox}/a", b"second")
     assert probe.run().ok and not later.run().ok
     assert (tmp_path / "out/a").read_bytes() == b"first"
+
+
+@pytest.mark.parametrize(
+    "edit", ["first renamed", "first renamed, no import", "both renamed", "folder moved", "stages joined"]
+)
+def test_nor_is_it_replaced_after_the_chain_was_edited(edit, place, ledger_url, ledger, tmp_path):
+    chain = probe_then_copy(ledger_url, place, out := tmp_path / "out")
+    place.put(f"{place.inbox}/a", b"first")
+    assert all(each.run().ok for each in chain)
+    age(ledger_url, WEEK)
+    assert chain[0].run().ok and place.contents(place.inbox) == {}
+
+    if edit == "folder moved":
+        place = Folders(tmp_path / "new", tmp_path / "older")
+    elif edit == "stages joined":
+        chain = [stage(ledger_url, "copy", place.inbox, f"{out}/{{name}}")]
+    if edit != "stages joined":
+        first = "probe" if edit == "folder moved" else "new-probe"
+        chain = probe_then_copy(ledger_url, place, out, first, "new-copy" if "both" in edit else "copy")
+    if edit in ("first renamed", "both renamed", "folder moved"):
+        place.put(f"{place.inbox}/other", b"other")
+        assert all(each.run().ok for each in chain)
+        for each in chain:
+            ledger.import_done(each.name, [f"{place.inbox}/a"], actor="me")
+    age(ledger_url, DAY)
+    place.put(f"{place.inbox}/a", b"second")
+    reports = [each.run() for each in chain]
+    assert (out / "a").read_bytes() == b"first" and not reports[-1].ok
+
+
+def test_a_renamed_first_stage_can_still_redo_a_second_upload(place, ledger_url, ledger, tmp_path):
+    chain, key = probe_then_copy(ledger_url, place, out := tmp_path / "out"), f"{place.inbox}/a"
+    place.put(key, b"first")
+    assert all(each.run().ok for each in chain)
+    age(ledger_url, WEEK)
+    chain[0].run()
+    (out / "a").unlink()
+    place.put(key, b"second")
+    assert all(each.run().ok for each in chain)
+    ledger.import_done("new-probe", [key], actor="me")
+    chain = probe_then_copy(ledger_url, place, out, "new-probe")
+    assert [each.run().done for each in chain] == [0, 0]
+    ledger.requeue("new-probe", Selection(), actor="me")
+    assert [each.run().done for each in chain] == [1, 1]
 
 
 def test_a_deletion_asks_as_much_of_a_later_stage_as_of_the_first(place, ledger_url, tmp_path):

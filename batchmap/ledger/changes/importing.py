@@ -14,7 +14,14 @@ from sqlalchemy.engine import Connection
 from batchmap.errors import ConfigError
 from batchmap.ledger.db.database import Database, Row
 from batchmap.ledger.db.dialects import among_keys, insert_many, update_rows
-from batchmap.ledger.db.rows import NEVER_LISTED, OUT_OF_QUEUE, lock_pipeline, record_action, update_items
+from batchmap.ledger.db.rows import (
+    IS_DELETED,
+    NEVER_LISTED,
+    OUT_OF_QUEUE,
+    lock_pipeline,
+    record_action,
+    update_items,
+)
 from batchmap.ledger.db.schema import events, items, pipelines
 from batchmap.ledger.queries.selecting import names_that_have_run, never_run
 from batchmap.model import LONGEST_KEY, Reason, State
@@ -129,8 +136,7 @@ def _source_of(conn: Connection, name: str) -> tuple[SourceSpec, list[str]]:
 
 def _deleted_names(conn: Connection) -> set[str]:
     """Only the last part of each key, since an import follows a change of the pipeline's name or the folder."""
-    deleted = (items.c.tidied_at.is_not(None), items.c.moved_to.is_(None), items.c.output.is_not(None))
-    return {key.rpartition("/")[2] for key in conn.scalars(select(items.c.key).where(*deleted))}
+    return {key.rpartition("/")[2] for key in conn.scalars(select(items.c.key).where(IS_DELETED))}
 
 
 def _import(

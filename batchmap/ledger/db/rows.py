@@ -56,6 +56,7 @@ MAY_BE_TIDIED = and_(
     items.c.reason.is_(None),
     items.c.tidied_at.is_(None),
 )
+IS_DELETED = and_(items.c.tidied_at.is_not(None), items.c.moved_to.is_(None))
 # The to-do is for the last time that the item was done.
 IS_CURRENT = and_(todos.c.item_id == items.c.id, todos.c.done_at == items.c.updated_at)
 

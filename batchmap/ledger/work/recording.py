@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import case, func, select
 from sqlalchemy.engine import Connection
 
 from batchmap.ledger.db.database import Row, count_rows, rows_where, update_where, values_where
 from batchmap.ledger.db.dialects import among, among_keys, insert_many, update_many
 from batchmap.ledger.db.rows import (
     FIRST_QUEUED_AT,
+    IS_DELETED,
     IS_PENDING,
     NEVER_LISTED,
     NO_LANE,
@@ -126,7 +127,31 @@ def _record_items(
             *listing.own_items, among(conn, items.c.key, {f.key for f in found})
         )
     ).all()
-    return merge(conn, pipeline, listing, [(file, origin) for file in found], rows)
+    listed_before = {row.key for row in rows if row.listing != NEVER_LISTED and not maker_of(row.version)}
+    keys = [file.key for file in found if file.key not in listed_before and not origin.scope]
+    reused = {key: origin._replace(earlier_uploads=n) for key, n in _earlier_uploads(conn, pipeline, keys)}
+    return merge(conn, pipeline, listing, [(file, reused.get(file.key, origin)) for file in found], rows)
+
+
+def _earlier_uploads(conn: Connection, pipeline: Row, keys: Collection[str]) -> Sequence[Row]:
+    """Of names that are new to this pipeline: those that others know to have been deleted, and how often.
+
+    A later stage keeps its outputs when the first is renamed or replaced, so the count must not start again.
+    """
+    if not keys:
+        return []
+    is_file = items.c.scope == ""
+    near = select(items.c.id).where(
+        items.c.pipeline_id == pipelines.c.id, is_file, items.c.key >= min(keys), items.c.key <= max(keys)
+    )
+    # Not EXISTS, for which PostgreSQL may read the whole table.
+    has_some = near.order_by(items.c.key).limit(1).scalar_subquery().is_not(None)
+    others = values_where(conn, pipelines.c.id, pipelines.c.id != pipeline.id, has_some)
+    uploads = func.coalesce(items.c.earlier_uploads, 0) + case((IS_DELETED, 1), else_=0)
+    query = select(items.c.key, func.max(uploads)).where(
+        items.c.pipeline_id.in_(others), is_file, among_keys(conn, items.c.key, keys), uploads > 0
+    )
+    return conn.execute(query.group_by(items.c.key)).all() if others else []
 
 
 def merge(
@@ -233,6 +258,8 @@ def _update(
             "lane_id": NO_LANE,
             "share": listing.definition.share_of(file.key),
         }
+        if source.results_of or origin.earlier_uploads:
+            values["earlier_uploads"] = origin.earlier_uploads
         queued = {
             "queued_at": listing.started_at,
             "lane_id": lane,
@@ -252,9 +279,7 @@ def _update(
         if source.reruns_overwrites and (row.version != file.version or row.tidied_at):
             values["result_number"] = None  # Its result describes what is no longer there, and is withdrawn.
         if source.results_of:
-            values.update(
-                priority=inherited_priority(row, origin.priority), earlier_uploads=origin.earlier_uploads
-            )
+            values["priority"] = inherited_priority(row, origin.priority)
         elif row.id in others:
             values["earlier_uploads"] = (row.earlier_uploads or 0) + 1
         kind = "returned" if row.version == file.version else "overwritten"
