@@ -210,6 +210,20 @@ def test_a_renamed_first_stage_can_still_redo_a_second_upload(place, ledger_url,
     assert [each.run().done for each in chain] == [1, 1]
 
 
+def test_repeating_the_import_of_a_deleted_name_leaves_its_next_upload(place, ledger_url, ledger, tmp_path):
+    old, key = place.pipeline(ledger_url, delete_after="7d"), f"{place.inbox}/a.mp4"
+    place.put(key, b"first")
+    old.run()
+    age(ledger_url, WEEK)
+    old.run()
+    ledger.import_done("new-name", [key], actor="me")
+    age(ledger_url, DAY)
+    ledger.prune("new-name", datetime.now(UTC))
+    place.put(key, b"second")
+    assert stage(ledger_url, "new-name", place.inbox, None).discover().new == 1
+    assert ledger.import_done("new-name", [key], actor="me").left_queued == 1
+
+
 def test_a_deletion_asks_as_much_of_a_later_stage_as_of_the_first(place, ledger_url, tmp_path):
     probe, later = probe_then_copy(ledger_url, place, tmp_path / "out")
     for name, data in {"good": b"rows", "emptied": b" ", "lost": b"rows"}.items():

@@ -484,3 +484,16 @@ def test_a_requeue_by_release_leaves_new_uploads_and_names_what_is_running(on_ea
     runner = InTask(lambda item: requeue("v2"))
     chain.pipeline("embed", Files(f"{chain.folder}/in/**"), runner, release="v2").run()
     assert said[1].left_running == 1
+
+
+def test_an_import_into_a_later_stage_is_checked_against_the_first_source(chain):
+    first = chain.pipeline("words", Items(["tea", "jam"], once=True), InTask(lambda item: 1))
+    later = chain.pipeline("later", Results(first))
+    chain.put("a")
+    assert first.run().ok and later.discover().new == 2
+    assert chain.embed.run().ok and chain.load().discover().new == 1
+    with Ledger(chain.url) as ledger:
+        assert ledger.import_done("later", ["tea"], actor="me").marked == 1
+        with pytest.raises(ConfigError, match="outside the pattern"):
+            ledger.import_done("load", ["a"], prefix="/elsewhere", actor="me")
+    assert later.run().ok and [item.key for item in chain.loaded] == ["jam"]

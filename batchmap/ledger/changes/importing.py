@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from sqlalchemy import exists, or_, select
+from sqlalchemy import select
 from sqlalchemy.engine import Connection
 
 from batchmap.errors import ConfigError
@@ -22,9 +22,10 @@ from batchmap.ledger.db.rows import (
     record_action,
     update_items,
 )
-from batchmap.ledger.db.schema import events, items, pipelines
+from batchmap.ledger.db.schema import items, pipelines
 from batchmap.ledger.queries.selecting import names_that_have_run, never_run
-from batchmap.model import LONGEST_KEY, Reason, State
+from batchmap.ledger.work.following import first_source
+from batchmap.model import LONGEST_KEY, Priority, Reason, State
 from batchmap.records.changes import Import, whole_key
 from batchmap.selection import SHOWN, check_text
 from batchmap.sources.spec import SourceSpec
@@ -35,20 +36,10 @@ from batchmap.text import count
 # Few enough that the pipeline's lock is soon free again.
 _KEYS_A_WRITE = 2500
 # Version "0" is valid but no file has it. So an item that is requeued, and never listed, ends as gone.
-_UNLISTED = {
-    "version": "0",
-    "size": 0,
-    "listing": NEVER_LISTED,
-    "scope": "",
-    "state": State.DONE,
-    "imported": True,
-}
-# Pruning removes the events, so the item's row is asked too. Settling a done item sets `result_priority` for good.
-_WAS_DONE = or_(
-    items.c.imported.is_(True),
-    items.c.result_priority.is_not(None),
-    exists().where(events.c.item_id == items.c.id, events.c.kind.in_(["done", "imported"])),
-)
+_UNLISTED = {"version": "0", "size": 0, "listing": NEVER_LISTED, "scope": ""}
+_DONE = {"state": State.DONE, "imported": True, "result_priority": Priority.NORMAL}
+# Whatever makes an item done sets this for good, whereas pruning removes its events.
+_WAS_DONE = items.c.result_priority.is_not(None)
 
 
 def import_keys(
@@ -128,9 +119,10 @@ def _check_against(source: SourceSpec, keys: Iterable[str]) -> list[str]:
 
 
 def _source_of(conn: Connection, name: str) -> tuple[SourceSpec, list[str]]:
-    """The pipeline's source, with a remark if it has never run."""
+    """The source that the pipeline's keys come from, with a remark if it has never run."""
     if source := conn.scalar(select(pipelines.c.source).where(pipelines.c.name == name)):
-        return SourceSpec.from_json(source), []
+        its = SourceSpec.from_json(source)
+        return first_source(conn, its) if its.results_of else its, []
     return SourceSpec(), [never_run(name, [each for each in names_that_have_run(conn) if each != name])]
 
 
@@ -144,7 +136,7 @@ def _import(
 ) -> dict[str, str]:
     """Returns the `_fates` that the keys had before."""
     pipeline, known = lock_pipeline(conn, name), _fates(conn, name, keys)
-    new = _UNLISTED | dict.fromkeys(("modified_at", "queued_at", "updated_at"), pipeline.now)
+    new = _UNLISTED | _DONE | dict.fromkeys(("modified_at", "queued_at", "updated_at"), pipeline.now)
     insert_many(
         conn, items, ["key"], [(key,) for key in keys if key not in known], new | {"pipeline_id": pipeline.id}
     )
@@ -152,7 +144,7 @@ def _import(
     changing = [row.id for row in rows if known.get(row.key, "marked") == "marked"]
     record_action(conn, pipeline, "imported", changing, actor, reason)
     marked = [row for row in rows if known.get(row.key) == "marked"]
-    done = OUT_OF_QUEUE | {"state": State.DONE, "error": None, "imported": True, "before_requeue": None}
+    done = OUT_OF_QUEUE | _DONE | {"error": None, "before_requeue": None}
     update_items(conn, pipeline, [row.id for row in marked], **done)
     update_rows(
         conn, items, [row.id for row in marked if row.claimed_version is not None], reason=Reason.UNPROCESSED

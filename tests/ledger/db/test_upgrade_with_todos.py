@@ -6,11 +6,11 @@ died between its two files.
 """
 
 import os
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from batchmap import Files, InTask, Pipeline
+from batchmap import Files, InTask, Ledger, Pipeline
 from batchmap.ledger.work import launches
 from batchmap.model import RetryPolicy
 from tests.support.ageing import age
@@ -64,6 +64,15 @@ def test_a_deleted_name_that_is_back_is_another_upload(upgraded):
     (batch,) = pipeline.claim("next")
     execution = steps.ledger.write(launches.begin_launch, "scans", batch.id, {}, RetryPolicy(1, WEEK))
     assert [item.scope for item in steps.ledger.read(launches.items_of, execution)] == ["upload 2"]
+
+
+@pytest.mark.parametrize("name, file", [("bare", "a"), ("scans", "scan.pdf")])
+def test_an_import_leaves_the_new_version_of_a_file_done_before(name, file, upgraded, ledger_url, tmp_path):
+    (path := tmp_path / name / file).write_text("a new version")
+    upgraded(name).discover()
+    with Ledger(ledger_url) as ledger:
+        ledger.prune(name, datetime.now(UTC))
+        assert ledger.import_done(name, [str(path)], actor="ann").left_queued == 1
 
 
 def test_the_live_execution_is_settled_and_its_files_are_moved(upgraded, tmp_path):

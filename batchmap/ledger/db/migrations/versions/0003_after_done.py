@@ -80,11 +80,18 @@ def upgrade() -> None:
     )
     # The result of a file that has been overwritten since is not passed on.
     op.execute(
-        "UPDATE batchmap_items SET result_number = 0 WHERE (result IS NOT NULL OR output IS NOT NULL "
+        "UPDATE batchmap_items SET result_number = 0, result_priority = 0 "
+        "WHERE (result IS NOT NULL OR output IS NOT NULL "
         "OR (state = 'done' AND claimed_version IS NOT NULL AND reason IS NULL)) "
         "AND (state = 'done' OR version = claimed_version AND coalesce((SELECT kind FROM batchmap_events "
         "WHERE item_id = batchmap_items.id AND kind IN ('done', 'overwritten') ORDER BY id DESC LIMIT 1), '') "
         "!= 'overwritten')"
+    )
+    # By this an import knows that a file was once done.
+    op.execute(
+        "UPDATE batchmap_items SET result_priority = 0 WHERE result_priority IS NULL AND (state = 'done' OR imported "
+        "OR result IS NOT NULL OR output IS NOT NULL OR EXISTS ("
+        "SELECT 1 FROM batchmap_events WHERE item_id = batchmap_items.id AND kind || '' IN ('done', 'imported')))"
     )
     # Files that were done on a bare exit code. The next claim lifts the doubt where the runner has receipts=False.
     op.execute(
