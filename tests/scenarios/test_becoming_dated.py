@@ -2,12 +2,15 @@
 
 import json
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 
+from batchmap import Ledger
 from tests.scenarios.daily import Daily, march
 from tests.scenarios.jobs import add_to
+from tests.support.ageing import age_runs
 
 pytestmark = pytest.mark.long
 
@@ -59,6 +62,18 @@ def test_a_later_days_files_wait_for_their_own_run(world, dag):
     assert batches(world) == one_for_each(2)
     assert dag.run(march(3)).ok
     assert batches(world) == one_for_each(2, 3)
+
+
+def test_the_days_of_pruned_runs_are_listed(world, dag):
+    add_on(world, 1)
+    assert dag.run(march(1)).ok and dag.run(march(5)).ok
+    with Ledger(world.ledger_url) as ledger:
+        age_runs(ledger, timedelta(days=100))
+        assert ledger.prune("clips", datetime.now(UTC)).runs == 1
+    add_on(world, 2)
+    dag.edit(BY_DAY)
+    assert dag.run(march(6)).ok
+    assert batches(world) == one_for_each(1, 2)
 
 
 def test_the_days_between_the_two_patterns_are_listed(world, dag):

@@ -73,11 +73,13 @@ def period_history(conn: Connection, listing: Listing) -> PeriodHistory:
         runs.c.source_id != listing.source_id,
         runs.c.discovered_at.is_not(None),
     )
+    # The first runs may have been pruned, but the files that they found keep their intervals.
+    first_file = select(func.min(items.c.interval_start)).where(items.c.pipeline_id == listing.pipeline_id)
     return PeriodHistory(
         [_as_period(row) for row in rows if row.source_id != listing.source_id],
         max((row.interval_start or row.date for row in rows), default=None),
         any(row.on_schedule for row in rows),
-        None if rows else conn.execute(first_run).scalar(),
+        None if rows else min(filter(None, map(conn.scalar, (first_run, first_file))), default=None),
         _found_by_another_pattern(conn, listing),
     )
 
