@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from batchmap.host import HandOff
+from batchmap.ledger import NotFound
 from batchmap.ledger.db.rows import known_pipeline
 from batchmap.ledger.db.schema import batches, events, executions, runs
 from batchmap.ledger.work import claims, results
@@ -176,6 +177,21 @@ def test_pruning_spares_what_is_owed(dag, books):
     assert [each.key for each in books.ledger.results("clips", run="2")] == ["a"]
     dag.end("2", HandOff.RECEIVED)
     assert age_and_prune() == 2
+
+
+def test_a_run_that_outlives_its_pruned_list_says_so(dag, books):
+    dag.do("idle")
+    dag.do("1", "a")
+    dag.end("1", HandOff.RECEIVED)
+    assert books.ledger.prune("clips", datetime.now(UTC) + timedelta(hours=1)).runs == 0
+    assert books.ledger.results("clips", run="idle") == []
+    with pytest.raises(NotFound, match="pruned"):
+        books.ledger.results("clips", run="1")
+    for read, *item in [(results.handed_on,), (results.one_handed_on, ("", "a"))]:  # A cleared consumer.
+        with pytest.raises(NotFound, match="pruned"):
+            books.ledger.read(read, "clips", Run("1", "dag"), *item)
+    books.ledger.write(results.collect, "clips", Run("1", "dag"), LOAD)  # `finished` was cleared too.
+    assert books.ledger.read(results.handed_on, "clips", Run("1", "dag")) == {}
 
 
 def test_what_runs_outside_airflow_finish_goes_to_the_dags_next_run(dag):

@@ -16,7 +16,7 @@ from batchmap.ledger.queries.selecting import find_runs
 from batchmap.ledger.queries.survey import Survey
 from batchmap.ledger.queries.todos import tidying_of
 from batchmap.ledger.work.claims import batches_of_run
-from batchmap.ledger.work.results import finished_in
+from batchmap.ledger.work.results import finished_in, refuse_if_pruned
 from batchmap.model import BLAMEWORTHY, Doubt, Outcome, Reason, Run, State, short_name
 from batchmap.records.rows import Finished
 from batchmap.report import FAILURES_SHOWN, Report, Tally, Unfinished
@@ -80,7 +80,9 @@ def report(conn: Connection, name: str, run: Run) -> Report:
 
 
 def results(conn: Connection, name: str, run_id: str, dag_id: str | None) -> list[Finished]:
-    return list(finished_in(conn, find_runs(conn, known_pipeline(conn, name), run_id, dag_id)).values())
+    run_rows = find_runs(conn, known_pipeline(conn, name), run_id, dag_id)
+    refuse_if_pruned(conn, run_id, run_rows)
+    return list(finished_in(conn, run_rows).values())
 
 
 def _fill(conn: Connection, tally: Tally, own: Sequence[Row]) -> None:

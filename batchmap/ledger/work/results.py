@@ -157,7 +157,7 @@ def credit_late_results(conn: Connection, pipeline: Row, run_row: int) -> None:
 
 def handed_on(conn: Connection, name: str, run: Run) -> dict[int, Finished]:
     """The run's results, by item id."""
-    return finished_in(conn, [_row_of(conn, name, run)])
+    return finished_in(conn, [_row_to_read(conn, name, run)])
 
 
 def lengths_handed_on(conn: Connection, name: str, run: Run) -> dict[int, int]:
@@ -178,7 +178,19 @@ def one_handed_on(conn: Connection, name: str, run: Run, item: int | tuple[str, 
         .where(items.c.pipeline_id == id_of(name), *its, credited)
         .where(_IS_DONE, ~_IS_SUPERSEDED)
     ).first()
+    if row is None:  # Only then, since each mapped task would go through the whole list.
+        _row_to_read(conn, name, run)
     return row and _as_finished(row)
+
+
+def refuse_if_pruned(conn: Connection, run_id: str, run_rows: Sequence[int]) -> None:
+    """A run can outlive the events that its results are read from. Settling wrote one for each item."""
+    query = _credited(
+        conn, run_rows, executions.c.token, executions.c.members, executions.c.ended_at, batches.c.done
+    )
+    launches = {row.token: row.members for row in conn.execute(query) if row.ended_at and row.done}
+    if count_rows(conn, events, *_events_of(conn, launches)) < sum(map(len, launches.values())):
+        raise _pruned(run_id)
 
 
 def finished_in(conn: Connection, run_rows: Sequence[int]) -> dict[int, Finished]:
@@ -253,11 +265,26 @@ def _credited(conn: Connection, run_rows: Sequence[int], *columns: Any) -> Compo
 
 def _row_of(conn: Connection, name: str, run: Run) -> int:
     if (row := find_run(conn, known_pipeline(conn, name).id, run)) is None:
-        raise NotFound(
-            f"The run {run.id} was pruned from the ledger, and its list with it. "
-            "`batchmap requeue` has files done and handed on again."
-        )
+        raise _pruned(run.id)
     return int(row.id)
+
+
+def _row_to_read(conn: Connection, name: str, run: Run) -> int:
+    """As `_row_of`. A consumer that is cleared must not succeed on a list that pruning has emptied.
+
+    A run that is cleared as a whole owes its results anew, and hands on those that it still has.
+    """
+    row = _row_of(conn, name, run)
+    if count_rows(conn, runs, runs.c.id == row, runs.c.consumers.is_not(None), runs.c.hand_off.is_(None)):
+        refuse_if_pruned(conn, run.id, [row])
+    return row
+
+
+def _pruned(run_id: str) -> NotFound:
+    return NotFound(
+        f"The list of the run {run_id} was pruned from the ledger. "
+        "`batchmap requeue` has files done and handed on again."
+    )
 
 
 def _as_finished(row: Row) -> Finished:
@@ -289,8 +316,12 @@ def _in_excess(conn: Connection, run_row: int, most: int) -> list[str]:
 
 
 def _done_by(conn: Connection, launches: Mapping[str, list[int]]) -> tuple[ColumnElement[bool], ...]:
+    return *_events_of(conn, launches), _IS_DONE
+
+
+def _events_of(conn: Connection, launches: Mapping[str, list[int]]) -> tuple[ColumnElement[bool], ...]:
     members = {item for ids in launches.values() for item in ids}
-    return among(conn, events.c.item_id, members), among(conn, events.c.token, launches), _IS_DONE
+    return among(conn, events.c.item_id, members), among(conn, events.c.token, launches)
 
 
 def _may_take(heir: Row, run: Row) -> bool:
