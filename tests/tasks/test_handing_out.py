@@ -138,12 +138,12 @@ def test_outside_airflow_it_says_what_to_do(world):
 
 def test_a_password_in_the_operators_own_command_is_not_stored(run, world):
     (key,) = world.add()
-    secrets = "{{ conn.db.password }}+{{ var.value.db_pass }}"  # Airflow itself masks only the first.
+    secrets = "{{ conn.db.password }}+{{ var.json.shop.db_pass }}"  # Airflow itself masks only the first.
     command = f"batchmap exec -- sh -c 'echo \"refused $0\" >&2; exit 1' {secrets} {{path}}"
     result = run(
         COMMAND=command,
         AIRFLOW_CONN_DB="postgres://ann:hunter2-horse@db/db",
-        AIRFLOW_VAR_DB_PASS="hunter2-cow",
+        AIRFLOW_VAR_SHOP='{"db_pass": "hunter2-cow"}',
     )
     assert not result.ok
     with Ledger(world.ledger_url) as ledger:
