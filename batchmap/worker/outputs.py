@@ -201,7 +201,8 @@ class Publication:
             return labels.get(_INPUT) == self._labels[_INPUT]
         old = unquote(labels.get(_INPUT, ""))
         has_its_path = old.endswith(f"/{self._source.relative(self._item.key)}")
-        return has_its_path and not self._source.selects(old, self._item.version, "")
+        # Not by the item's version, which with `Results` is no file's.
+        return has_its_path and bool(self._source.shape) and not self._source.selects(old, "any", "")
 
     def _check_owner(self, address: str, labels: Mapping[str, str] | None) -> None:
         if labels is None or (

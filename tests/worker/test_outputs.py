@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from batchmap import Files, InTask, Ledger, Pipeline
+from batchmap import Files, InTask, Ledger, Pipeline, Results
 from batchmap.errors import ConfigError
 from batchmap.model import Fate, Item, Verdict
 from batchmap.protocol.staging import Manifest, Staging
@@ -440,3 +440,23 @@ def test_a_local_output_and_its_name_are_flushed_before_its_receipt(local, monke
 
     assert [each.fate for each in local.work(template, handler, "day/a.mp4")] == [Fate.DONE]
     assert flushed[-2:] == [(output.stat().st_ino, False, False), (output.parent.stat().st_ino, True, False)]
+
+
+def test_an_imported_result_takes_over_no_output_of_another_file(tmp_path):
+    url, place = f"sqlite:///{tmp_path}/ledger.db", Place(tmp_path)
+    first = Pipeline("first", source=Files(f"{tmp_path}/in/**"), runner=InTask(lambda item: 1), ledger=url)
+    runner = InTask(lambda item: item.out.write_text(item.key), output=place.root + "{name}")
+    second = Pipeline("second", source=Results(first), runner=runner, ledger=url)
+    (tmp_path / "in/x").mkdir(parents=True)
+    (tmp_path / "in/x/a").touch()
+    assert first.run().ok and second.run().ok
+    (tmp_path / "in/a").touch()
+    assert first.run().ok
+    second.discover()
+    with Ledger(url) as ledger:
+        ledger.import_done("second", [f"{tmp_path}/in/a"], actor="me")
+    (tmp_path / "in/a").write_text("again")
+
+    assert first.run().ok
+    assert "is already the output of" in str(second.run())
+    assert place.files() == {"a": f"{tmp_path}/in/x/a"}
