@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -173,9 +172,7 @@ def whole_key(name: str, prefix: str | None) -> str:
     start = f"{folder.rstrip('/')}/"
     if not folder or parse(name).scheme:
         return name
-    key = name if name.startswith(start) else start + name.removeprefix("./").removeprefix("/")
-    # As a listing spells it. In a bucket, dots and doubled slashes are part of the name.
-    return posixpath.normpath(key) if key.startswith("/") else key
+    return name if name.startswith(start) else start + name.removeprefix("./").removeprefix("/")
 
 
 def _by_state(counts: dict[str, int], ending: str = "") -> str:

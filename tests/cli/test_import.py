@@ -41,3 +41,11 @@ def test_a_local_prefix_gives_the_keys_that_a_listing_finds(batchmap, clips):
     batchmap("import", "clips", "-", "--prefix", f"{clips.folder}/.", "--yes", input=names)
     assert clips.pipeline().run().ok
     assert list(clips.handled()) == new
+
+
+def test_whole_local_paths_give_the_keys_that_a_listing_finds(batchmap, clips):
+    old, new = clips.add(2), clips.add(1)
+    first, second = (Path(key).name for key in old)
+    batchmap("import", "clips", "-", "--yes", input=f"{clips.folder}//{first}\n{clips.folder}/./{second}\n")
+    assert clips.pipeline().run().ok
+    assert list(clips.handled()) == new

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -58,7 +59,7 @@ def import_keys(
         creates = f"There is no ledger at {condition.location} yet, so this creates one."
         notes = [creates if dry_run else never_run(name, [])]
     tally, sample = Counter[str](), list[str]()
-    with _without_repeats(_checked(whole_key(each, prefix)) for each in names) as parts:
+    with _without_repeats(_checked(whole_key(each, prefix), source) for each in names) as parts:
         notes[:0] = _check_against(source, (key for keys in parts() for key in keys))
         deleted = set() if dry_run else ledger.read(_deleted_names)
         for keys in parts():
@@ -92,11 +93,13 @@ def _without_repeats(keys: Iterable[str]) -> Iterator[Callable[[], Iterator[list
             ) from None
 
 
-def _checked(key: str) -> str:
+def _checked(key: str, source: SourceSpec) -> str:
     check_text(key, "A key in the list", None)
     if len(key.encode()) > LONGEST_KEY:
         raise ConfigError(f"The key {key[:40]!r}… is over {LONGEST_KEY:,} bytes. Give one key on each line.")
-    return key_of(address_of(key))
+    address = address_of(key)
+    # As a listing spells it. In a bucket or a value, dots and doubled slashes are part of the name.
+    return key_of(posixpath.normpath(address) if address.startswith("/") and not source.once else address)
 
 
 def _check_against(source: SourceSpec, keys: Iterable[str]) -> list[str]:
