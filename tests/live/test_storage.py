@@ -13,13 +13,16 @@ from tests.storage.test_conformance import Place, storage, upload  # noqa: F401 
 
 pytestmark = [pytest.mark.service, pytest.mark.timeout(1800)]
 
-# It makes up a bucket's name, which in the real service could be someone else's.
-_LEFT_OUT = test_conformance.test_a_missing_bucket_or_folder_is_no_empty_listing
+# They make up a bucket's name, which in the real service could be someone else's.
+_LEFT_OUT = (
+    test_conformance.test_a_missing_bucket_or_folder_is_no_empty_listing,
+    test_conformance.test_only_a_date_may_leave_a_template_without_its_folder,
+)
 
 globals().update(
     (name, test)
     for name, test in getmembers(test_conformance, isfunction)
-    if name.startswith("test_") and "place" in signature(test).parameters and test is not _LEFT_OUT
+    if name.startswith("test_") and "place" in signature(test).parameters and test not in _LEFT_OUT
 )
 
 
