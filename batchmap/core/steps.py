@@ -152,12 +152,17 @@ class Steps(BoundPipeline):
         with self.ledger:
             self.ledger.write(claims.expect_next_run, self.pipeline.name, self.host.next_run_at())
 
-    def collect(self, run: Run, consumers: Consumers | None = None, *, most: int | None = None) -> Report:
-        """The report, after which the run's results no longer grow. The consumers can be given `most` of them."""
+    def collect(
+        self, run: Run, consumers: Consumers | None = None, *, most: int | None = None, once: bool = False
+    ) -> Report:
+        """The report, after which the run's results no longer grow. The consumers can be given `most` of them.
+
+        With `once`, a run that was collected before keeps the results that it had then.
+        """
         report = self.report(run)
         with self.ledger:
             self._review_hand_offs(self.pipeline.name)
-            self.ledger.write(collect, self.pipeline.name, run, consumers, most)
+            self.ledger.write(collect, self.pipeline.name, run, consumers, most, once)
         return report
 
     def results(self, run: Run) -> dict[int, Finished]:

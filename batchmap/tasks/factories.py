@@ -273,9 +273,12 @@ def current_consumers(pipeline: Pipeline) -> Consumers:
 
 
 def collect(steps: Steps, run: Run, consumers: Consumers, most: int | None = None) -> None:
-    """If a consumer has succeeded and was not cleared, it would miss what is added. That waits for a later run."""
-    if not any("success" in compat.task_states(run, task) for task, parents in consumers.items() if parents):
-        steps.collect(run, consumers, most=most)
+    """A consumer that has ended and was not cleared would miss what is added. That waits for a later run."""
+    states = {task: compat.task_states(run, task) for task in consumers if consumers[task] is not None}
+    if not any("success" in its for task, its in states.items() if consumers[task]):
+        # A branch or a trigger rule can also end a consumer before the first list is made.
+        has_ended = any(its & {"success", "skipped"} for its in states.values())
+        steps.collect(run, consumers, most=most, once=has_ended)
 
 
 def current_steps(pipeline: Pipeline, context: Any = None) -> tuple[Steps, Run]:

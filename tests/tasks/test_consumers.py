@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from batchmap import Ledger
+from batchmap import Files, InTask, Ledger, Pipeline
 
 pytestmark = pytest.mark.long
 
@@ -113,6 +113,20 @@ def test_what_a_clear_finishes_without_its_consumer_goes_to_the_next_run(stage):
     stage.airflow.clear(red, tasks, downstream=False, env={"SHAPE": "announce"})
     assert stage.run("announce").ok
     assert stage.loaded() == [("b", "one")]
+
+
+@pytest.mark.parametrize(
+    ("shape", "cleared"),
+    [("mapped", "finished"), ("always", "finished"), ("", "clips.create_batches")],
+)
+def test_a_clear_without_the_consumer_takes_over_no_other_runs_results(stage, shape, cleared):
+    empty = stage.run(shape)
+    stage.write(a="one")
+    runner = InTask(lambda item: item.path.read_text())
+    assert Pipeline("clips", source=Files(stage.root / "in"), runner=runner, ledger=stage.url).run().ok
+    stage.airflow.clear(empty, cleared, downstream=False, env={"SHAPE": shape})
+    assert stage.run(shape).ok
+    assert stage.loaded() == [("a", "one")]
 
 
 @pytest.mark.parametrize("owner", ["clips", "second"])

@@ -123,17 +123,25 @@ def uncollected_before_debts(conn: Connection, name: str, run: Run) -> list[Run]
 
 
 def collect(
-    conn: Connection, name: str, run: Run, consumers: Consumers | None = None, most: int | None = None
+    conn: Connection,
+    name: str,
+    run: Run,
+    consumers: Consumers | None = None,
+    most: int | None = None,
+    once: bool = False,
 ) -> None:
-    """From now on the run's results do not grow, unless it is collected again.
+    """From now on the run's results do not grow, unless it is collected again, which `once` rules out.
 
     What could overtake an older result is left for a later run. So is what the results of other runs would add
     beyond `most`, which is as many as the consumers can be given.
     """
     pipeline = lock_pipeline(conn, name)
+    if once and (row := find_run(conn, pipeline.id, run)) and row.collected_at:
+        return
     owed = {"hand_off": HandOff.OWED, "consumers": consumers} if consumers else {}
-    run_row = record_run(conn, pipeline, run, collected_at=pipeline.now, **owed)
+    run_row = record_run(conn, pipeline, run, collected_at=None, **owed)
     credit_late_results(conn, pipeline, run_row)
+    update_where(conn, runs, runs.c.id == run_row, collected_at=pipeline.now)
     if consumers:
         credit(conn, _overtaking(conn, pipeline, run_row), UNCREDITED)
     if most is not None:
@@ -143,6 +151,8 @@ def collect(
 def credit_late_results(conn: Connection, pipeline: Row, run_row: int) -> None:
     """Give the run what ended after its own run was collected, and what an ended run left stranded."""
     heir = conn.execute(select(runs).where(runs.c.id == run_row)).one()
+    if heir.collected_at:  # Its claim was cleared, and its consumers may not have been.
+        return
     ended = runs.c.pipeline_id == pipeline.id, runs.c.hand_off.is_not(None), runs.c.hand_off != HandOff.OWED
     # A consumer that failed is not given the same again, unless the DAG no longer has any.
     if taken := [

@@ -93,7 +93,7 @@ with DAG("consumers", schedule=None):
             other = Pipeline("other", source=Items(["x"]), runner=InTask(lambda item: None))
             loaded = join(listed(done), tasks.finished(other)(tasks.process(other)))
         else:
-            loaded = load(done)
+            loaded = load.override(trigger_rule="none_failed" if "always" in SHAPE else "all_success")(done)
         if "gate" in SHAPE:
             gate() >> loaded
         if "branches" in SHAPE:
