@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, cast
 
 from batchmap.clouds.gcp import REQUEST_TIMEOUT, explained
-from batchmap.errors import ConfigError
+from batchmap.errors import ConfigError, Denied, NotThere, Throttled, Unavailable
 from batchmap.limits import parse_limit
 from batchmap.model import Ending, Handle, Outcome
 from batchmap.protocol import TOKEN_VARIABLE
@@ -29,6 +29,8 @@ _CONSOLE = "https://console.cloud.google.com/run/jobs/executions/details"
 _LONGEST_TIMEOUT = timedelta(hours=168)
 _RESERVED_NAME = re.compile(r"PORT|CLOUD_RUN_(JOB|EXECUTION|TASK_(INDEX|COUNT|ATTEMPT))|X_GOOGLE_.*")
 _PAGE_SIZE = 100
+# Seconds. The read before a launch uses up part of its `launch_grace`.
+_JOB_READ_TIMEOUT = 15.0
 # The usual quota is 180 for each project and region; the rest is left for other callers.
 _LAUNCHES_PER_MINUTE = 150
 
@@ -132,7 +134,12 @@ class CloudRun(GoogleRunner):
     def launch(self, launch: Launch) -> Handle:
         from google.cloud.run_v2 import JobsClient
 
-        env = [{"name": name, "value": value} for name, value in self.environment(launch).items()]
+        from batchmap.text.masking import MASK_VARIABLE
+
+        variables = self.environment(launch)
+        if self.receipts is not False and (secrets := self._attached_secrets()):
+            variables[MASK_VARIABLE] = ",".join(secrets)
+        env = [{"name": name, "value": value} for name, value in variables.items()]
         args = self.command_for(launch)
         container = {"name": self.container, "env": env, "args": args, "clear_args": self.args == []}
         overrides = {
@@ -145,6 +152,20 @@ class CloudRun(GoogleRunner):
             request = {"name": self.job_name, "overrides": overrides}
             operation = self.client(JobsClient).run_job(request, retry=None, timeout=REQUEST_TIMEOUT)
         return self._handle(operation.metadata.name, operation.metadata.log_uri)
+
+    def _attached_secrets(self) -> list[str]:
+        """The variables that Secret Manager fills. Inside the container they look like any other."""
+        from google.cloud.run_v2 import JobsClient
+
+        try:
+            with self._explained("read", "roles/run.viewer"):
+                job = self.client(JobsClient).get_job(name=self.job_name, timeout=_JOB_READ_TIMEOUT)
+        except (Denied, NotThere):
+            return []  # The launch says more, or succeeds under a role that may not read the job.
+        except Unavailable as error:  # Nothing was launched, so there is nothing to look for.
+            raise Throttled(*error.args) from None
+        containers = job.template.template.containers
+        return [variable.name for each in containers for variable in each.env if "value_source" in variable]
 
     def _rewritten_in(self, key: str) -> str | None:
         """Cloud Run's docs have said both that `$(NAME)` is expanded and that it is not, so no escape is safe."""

@@ -8,6 +8,8 @@ from functools import lru_cache
 from os.path import commonprefix
 from urllib.parse import quote, quote_plus, unquote
 
+# Names further variables that hold secrets, joined by commas.
+MASK_VARIABLE = "BATCHMAP_MASK"
 # These count anywhere in a name, with or without a separator.
 _SECRET_PART = re.compile(
     "access_?key|api_?key|auth_?header|authorization|bearer|connection_?string|dsn|keyfile_?dict|passphrase"
@@ -65,7 +67,10 @@ def hidden_in(text: str, redacted: str) -> frozenset[str]:
 
 @lru_cache(maxsize=4)  # A worker masks a line for every file, and its environment seldom changes.
 def _cached_secrets(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
-    return frozenset(_secrets(variables))
+    named = dict(variables).get(MASK_VARIABLE, "").split(",")
+    return frozenset(
+        _secrets(("secret" if name and name in named else name, value) for name, value in variables)
+    )
 
 
 @lru_cache(maxsize=4)

@@ -63,6 +63,7 @@ class Simulation:
         self.waiting -= 1
         started = self.checked_at[number] = self.now
         self.launches.append(started)
+        self.reads.append(started)  # A launch reads the job, for the names of its secrets.
         self.peak_live = max(self.peak_live, len(self.checked_at))
         place = len(self.checked_at) if len(self.checked_at) <= self.runner.few_executions else None
         while self.now < started + self.job_seconds:

@@ -42,6 +42,28 @@ def test_a_refused_launch_says_why(world, job, runner, words):
         world.runner(**runner).on(Host()).launch(LAUNCH)
 
 
+def test_a_secret_attached_to_the_job_is_masked_whatever_its_variable_is_called(world):
+    command = ["batchmap", "exec", "--", "sh", "-c", 'echo "bad $STRIPE in $MODE" >&2; exit 1']
+    world.deploy(command=command, secrets={"STRIPE": "hunter2", "OTHER": "swordfish"})
+    world.add()
+    report = world.pipeline(runner=world.runner(env={"MODE": "sandbox"})).run()
+    assert report.failures[0].error.endswith("bad *** in sandbox")
+
+
+def test_a_launch_waits_until_the_jobs_secrets_are_known(world):
+    world.cloud_run.fail("get_job", status=503)
+    runner = world.runner().on(Host())
+    with pytest.raises(Throttled, match="Cannot read the Cloud Run job"):
+        runner.launch(LAUNCH)
+    assert world.cloud_run.count("run") == 0
+
+
+def test_a_role_that_may_not_read_the_job_still_launches(world):
+    world.cloud_run.deny("run.jobs.get")
+    world.add()
+    assert world.pipeline().run().ok
+
+
 @pytest.mark.parametrize("hierarchical", [True, False])
 def test_a_launch_leaves_no_folder_in_staging(world, gcs, hierarchical):
     gcs.create_bucket("work", hierarchical=hierarchical)

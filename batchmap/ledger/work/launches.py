@@ -67,7 +67,7 @@ _BATCH = (
     .where(pipelines.c.name == bindparam("name"), batches.c.id == bindparam("batch"))
 )
 # An extra poll is of an execution that its own task is probably polling too. The tasks need the rest of the read quota.
-EXTRA_POLLS_PER_MINUTE = 250
+EXTRA_POLLS_PER_MINUTE = 150
 _last_checked = func.coalesce(executions.c.checked_at, executions.c.created_at)
 _ROUTE = case((batches.c.route.startswith(ITEM_ROUTE), DEFAULT_ROUTE), else_=batches.c.route)
 _WRITES_RECEIPTS = (

@@ -100,10 +100,11 @@ class FakeCloudRun(FakeService):
         task_count: int = 1,
         sidecars: Sequence[str] = (),
         gpu: bool = False,
+        secrets: Mapping[str, str] | None = None,
     ) -> str:
         """Deploy a job, or a new image of it for later executions, and return its full name.
 
-        The container that runs `command` is named "main".
+        The container that runs `command` is named "main". It gets `secrets` as variables whose values the API hides.
         """
         if isinstance(command, str) or not command:
             raise ValueError(f"command must be a list such as ['python', 'worker.py'], not {command!r}.")
@@ -111,13 +112,14 @@ class FakeCloudRun(FakeService):
             image=f"registry.example/{project}/{name}:{uuid.uuid4().hex[:12]}",
             command=[os.fspath(word) for word in command],
             args=list(args),
-            env=dict(env or {}),
+            env={**(env or {}), **(secrets or {})},
             task_count=task_count,
             parallelism=parallelism,
             max_retries=max_retries,
             timeout=timeout,
             sidecars=tuple(sidecars),
             gpu=gpu,
+            secrets=tuple(secrets or ()),
         )
         if violation := limit_violation(template):
             raise ValueError(f"Cloud Run would refuse job {name!r}: {violation}")

@@ -158,7 +158,12 @@ def _task_template(template: Template) -> Json:
         "image": template.image,
         "command": template.command,
         "args": template.args,
-        "env": [{"name": name, "value": value} for name, value in template.env.items()],
+        "env": [
+            {"name": name, "valueSource": {"secretKeyRef": {"secret": name.lower(), "version": "latest"}}}
+            if name in template.secrets
+            else {"name": name, "value": value}
+            for name, value in template.env.items()
+        ],
         "resources": {"limits": {"cpu": "1000m", "memory": "512Mi", "nvidia.com/gpu": template.gpu and "1"}},
     }
     timeout = f"{template.timeout:.3f}".removesuffix(".000")
