@@ -244,7 +244,7 @@ class Invocation:
     def rendered(self, setting: str) -> str:
         """For a launch. Fill in items only afterwards, so that no file's name is taken for a template."""
         if not has_template(setting):
-            return setting
+            return _without_nul(setting)
         # Within a block, an expression may mean nothing by itself.
         parts = expressions_in(setting) if self._is_output(setting) and "{%" not in setting else []
         try:
@@ -260,7 +260,7 @@ class Invocation:
                     f"In the output {setting!r}, {part} came out empty, so outputs would go to the wrong "
                     "place. Give it a value."
                 )
-        return text
+        return _without_nul(text)
 
     def _is_output(self, setting: str) -> bool:
         """Whether it is `Local`'s `output=`, or the `--output` of `batchmap exec`."""
@@ -290,6 +290,14 @@ def checked_arguments(arguments: Sequence[object], setting: str) -> list[str]:
                 "Give text for each argument, or leave it out."
             )
     return list(map(str, given))
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ConfigError(
+            "The command, args= or env= holds a NUL character, which no program can be given. Remove it."
+        )
+    return text
 
 
 def _scripts(words: Sequence[str]) -> Iterator[str]:

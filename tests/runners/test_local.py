@@ -89,6 +89,14 @@ def test_a_missing_program_is_named(on_local):
     assert "'no-such-program' was not found" in str(on_local.pipeline(on_local.refused_runner()).run())
 
 
+@pytest.mark.parametrize(("word", "value"), [("a\0", "b"), ("a", "b\0")])
+def test_a_nul_in_the_command_or_a_variable_is_named_and_loses_nothing(on_local, word, value):
+    on_local.add("a", "ok")
+    runner = Local(["echo", word], env={"MODE": value}, staging=on_local.staging)
+    assert "holds a NUL character" in str(on_local.pipeline(runner).run())
+    assert on_local.counts() == {"pending": 1}
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
