@@ -138,7 +138,7 @@ class CloudRun(GoogleRunner):
 
         variables = self.environment(launch)
         if self.receipts is not False and (secrets := self._attached_secrets()):
-            variables[MASK_VARIABLE] = ",".join(secrets)
+            variables[MASK_VARIABLE] = "\n".join(secrets)
         env = [{"name": name, "value": value} for name, value in variables.items()]
         args = self.command_for(launch)
         container = {"name": self.container, "env": env, "args": args, "clear_args": self.args == []}
@@ -154,7 +154,7 @@ class CloudRun(GoogleRunner):
         return self._handle(operation.metadata.name, operation.metadata.log_uri)
 
     def _attached_secrets(self) -> list[str]:
-        """The variables that Secret Manager fills. Inside the container they look like any other."""
+        """The variables and files that Secret Manager fills. Inside the container they look like any other."""
         from google.cloud.run_v2 import JobsClient
 
         try:
@@ -164,8 +164,16 @@ class CloudRun(GoogleRunner):
             return []  # The launch says more, or succeeds under a role that may not read the job.
         except Unavailable as error:  # Nothing was launched, so there is nothing to look for.
             raise Throttled(*error.args) from None
-        containers = job.template.template.containers
-        return [variable.name for each in containers for variable in each.env if "value_source" in variable]
+        task = job.template.template
+        names = [
+            variable.name for each in task.containers for variable in each.env if "value_source" in variable
+        ]
+        secrets = {volume.name: volume.secret for volume in task.volumes if "secret" in volume}
+        for mount in (mount for each in task.containers for mount in each.volume_mounts):
+            if secret := secrets.get(mount.name):
+                files = [item.path for item in secret.items] or [secret.secret.rpartition("/")[2]]
+                names += [f"{mount.mount_path}/{file}" for file in files]
+        return names
 
     def _rewritten_in(self, key: str) -> str | None:
         """Cloud Run's docs have said both that `$(NAME)` is expanded and that it is not, so no escape is safe."""

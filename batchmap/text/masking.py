@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from os.path import commonprefix
+from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
-# Names further variables that hold secrets, joined by commas.
+# Names further variables that hold secrets, and the paths of files that do, one on each line.
 MASK_VARIABLE = "BATCHMAP_MASK"
 # These count anywhere in a name, with or without a separator.
 _SECRET_PART = re.compile(
@@ -22,6 +23,8 @@ _SECRET_NAME = re.compile(
 )
 # A password may hold / and @, but what follows a port is a path.
 _URL_PASSWORD = re.compile(r"(://[^/:\s\[]*:)(?!\d+/)((?:(?!://)\S)+)@")
+# A line of a file such as .env.
+_SETTING = re.compile(r"""^(?:export )?([\w.-]+) *[=:] *["']?(.*?)["']?$""", re.MULTILINE)
 # Masking a shorter value would riddle ordinary words.
 _SHORTEST = 5
 # From this length on, a value under a name such as OPENAI_KEY, or inside a secret's JSON, is one.
@@ -67,10 +70,16 @@ def hidden_in(text: str, redacted: str) -> frozenset[str]:
 
 @lru_cache(maxsize=4)  # A worker masks a line for every file, and its environment seldom changes.
 def _cached_secrets(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
-    named = dict(variables).get(MASK_VARIABLE, "").split(",")
-    return frozenset(
-        _secrets(("secret" if name and name in named else name, value) for name, value in variables)
-    )
+    named = dict(variables).get(MASK_VARIABLE, "").splitlines()
+    found = set(_secrets(("secret" if name in named else name, value) for name, value in variables))
+    return frozenset(found.union(*(_secrets_of_file(path) for path in named if path.startswith("/"))))
+
+
+def _secrets_of_file(path: str) -> Iterator[str]:
+    with suppress(OSError):  # Then the program cannot read it either, as when it is a sidecar's.
+        text = Path(path).read_text("utf-8", errors="replace")
+        yield from _secrets([("secret", text)])
+        yield from _secrets_inside(dict(_SETTING.findall(text)))
 
 
 @lru_cache(maxsize=4)

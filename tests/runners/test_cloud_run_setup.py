@@ -50,6 +50,21 @@ def test_a_secret_attached_to_the_job_is_masked_whatever_its_variable_is_called(
     assert report.failures[0].error.endswith("bad *** in sandbox")
 
 
+@pytest.mark.parametrize(
+    ("content", "said", "stored"),
+    [
+        ("hunter2\n", "bad hunter2", "bad ***"),
+        ('{"user": "robot", "password": "hunter2"}', "robot has hunter2", "robot has ***"),
+        ('DB_USER=robot\r\nexport DB_PASSWORD="hunter2"\r\n', "robot has hunter2", "robot has ***"),
+    ],
+)
+def test_a_secret_mounted_as_a_file_is_masked(world, tmp_path, content, said, stored):
+    command = ["batchmap", "exec", "--", "sh", "-c", f"echo {said} >&2; exit 1"]
+    world.deploy(command=command, secrets={str(tmp_path / "db, eu"): content})
+    world.add()
+    assert world.pipeline().run().failures[0].error.endswith(stored)
+
+
 def test_a_launch_waits_until_the_jobs_secrets_are_known(world):
     world.cloud_run.fail("get_job", status=503)
     runner = world.runner().on(Host())

@@ -11,6 +11,7 @@ import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from random import Random
 
 from batchmap.testing.cloud_run import resources
@@ -105,14 +106,18 @@ class FakeCloudRun(FakeService):
         """Deploy a job, or a new image of it for later executions, and return its full name.
 
         The container that runs `command` is named "main". It gets `secrets` as variables whose values the API hides.
+        As with gcloud's `--set-secrets`, a name that is an absolute path gives a file, which is written there.
         """
         if isinstance(command, str) or not command:
             raise ValueError(f"command must be a list such as ['python', 'worker.py'], not {command!r}.")
+        hidden = dict(secrets or {})
+        for path in [name for name in hidden if name.startswith("/")]:
+            Path(path).write_text(hidden.pop(path), "utf-8")
         template = Template(
             image=f"registry.example/{project}/{name}:{uuid.uuid4().hex[:12]}",
             command=[os.fspath(word) for word in command],
             args=list(args),
-            env={**(env or {}), **(secrets or {})},
+            env={**(env or {}), **hidden},
             task_count=task_count,
             parallelism=parallelism,
             max_retries=max_retries,

@@ -27,7 +27,7 @@ class Template:
     timeout: float
     sidecars: tuple[str, ...] = ()  # only their names: they do not run
     gpu: bool = False
-    secrets: tuple[str, ...] = ()  # the names in `env` that Secret Manager fills
+    secrets: tuple[str, ...] = ()  # the names in `env`, and the paths, that Secret Manager fills
 
 
 @dataclass

@@ -9,6 +9,7 @@ import hashlib
 import uuid
 from dataclasses import replace
 from enum import Enum
+from pathlib import PurePosixPath
 from typing import Any
 
 from google.cloud.run_v2 import Condition
@@ -153,8 +154,14 @@ def finished_job_operation(job: Job) -> Json:
 
 
 def _task_template(template: Template) -> Json:
+    files = {f"secret-{n}": PurePosixPath(name) for n, name in enumerate(template.secrets) if name[0] == "/"}
+    volumes = [
+        {"name": name, "secret": {"secret": name, "items": [{"path": path.name, "version": "latest"}]}}
+        for name, path in files.items()
+    ]
     container = {
         "name": CONTAINER_NAME,
+        "volumeMounts": [{"name": name, "mountPath": str(path.parent)} for name, path in files.items()],
         "image": template.image,
         "command": template.command,
         "args": template.args,
@@ -168,7 +175,12 @@ def _task_template(template: Template) -> Json:
     }
     timeout = f"{template.timeout:.3f}".removesuffix(".000")
     containers = [container, *({"name": name, "image": name} for name in template.sidecars)]
-    return {"containers": containers, "maxRetries": template.max_retries, "timeout": f"{timeout}s"}
+    return {
+        "containers": containers,
+        "volumes": volumes,
+        "maxRetries": template.max_retries,
+        "timeout": f"{timeout}s",
+    }
 
 
 def _started_condition(execution: Execution) -> Json:
