@@ -226,6 +226,13 @@ def pool_slots(name: str, *, deferred: bool) -> int | None:
     return int(pool.slots) if pool and pool.slots > 0 and (pool.include_deferred or not deferred) else None
 
 
+def defers_by_default() -> bool:
+    defaults = getattr(current_dag(), "default_args", {})
+    return bool(
+        defaults.get("deferrable", conf.getboolean("operators", "default_deferrable", fallback=False))
+    )
+
+
 def defers(task: Any) -> bool:
     """A mapped task keeps its operator's arguments aside until it runs."""
     return bool(getattr(task, "partial_kwargs", vars(task)).get("deferrable"))

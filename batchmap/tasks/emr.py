@@ -66,7 +66,7 @@ def emr_step(emr: EMR, *, deferrable: bool | None = None, **operator_arguments: 
     ids of the cluster and the step.
 
     Args:
-        deferrable: Wait in the triggerer. By default Airflow's `[operators] default_deferrable`.
+        deferrable: Wait in the triggerer. The default is that of `run_batch`.
     """
 
     def emr_step(command: Sequence[str]) -> EmrStepDriver:
@@ -82,7 +82,7 @@ def emr_step(emr: EMR, *, deferrable: bool | None = None, **operator_arguments: 
 
     _check(emr)
     if deferrable is None:
-        deferrable = compat.conf.getboolean("operators", "default_deferrable", fallback=False)
+        deferrable = compat.defers_by_default()
     return as_task(emr_step, operators.DriverOperator, {"deferrable": deferrable} | operator_arguments)
 
 

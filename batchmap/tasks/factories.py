@@ -89,8 +89,9 @@ def run_batch(
 
     Args:
         route: Take this route's operator arguments, such as its queue. A batch always gets its own runner.
-        deferrable: Wait in the triggerer. By default Airflow's `[operators] default_deferrable`,
-            except for `Local`, whose jobs the triggerer may not be able to see. `InTask` never defers.
+        deferrable: Wait in the triggerer. By default as the DAG's `default_args` or Airflow's
+            `[operators] default_deferrable` say, except for `Local`, whose jobs the triggerer may not be able
+            to see. `InTask` never defers.
     """
 
     def run_batch(batch: str) -> Any:
@@ -250,7 +251,7 @@ def _defers(pipeline: Pipeline, route: str, deferrable: bool | None) -> bool:
         raise ConfigError(runner.needs_its_operator)
     if deferrable is not None:
         return deferrable and not runner.in_task
-    return runner.remote and compat.conf.getboolean("operators", "default_deferrable", fallback=False)
+    return runner.remote and compat.defers_by_default()
 
 
 def pipeline_task(

@@ -116,6 +116,28 @@ def test_nothing_matched_reads_differently_from_nothing_new(world, run_world):
     assert "a.mp4" in text
 
 
+def test_the_dags_default_args_choose_whether_a_cloud_job_is_waited_for_in_the_triggerer(world, airflow):
+    (dag_file := world.root / "dag.py").write_text("""
+from airflow.providers.common.compat.sdk import DAG, task
+from batchmap import CloudRun, Files, Local, Pipeline, tasks
+
+def waits(runner, default, **given):
+    clips = Pipeline("clips", source=Files("gs://in/*.mp4"), runner=runner)
+    with DAG("other", schedule=None, default_args={"deferrable": default}, auto_register=False):
+        return tasks.run_batch(clips, **given).expand(batch=["a"]).operator.partial_kwargs["deferrable"]
+
+job = CloudRun(job="transcode", region="us-central1", staging="gs://work/batchmap")
+found = [waits(job, True), waits(job, False), waits(job, True, deferrable=False), waits(Local(["true"]), True)]
+with DAG("defaults", schedule=None):
+    @task
+    def show():
+        print("deferred:", found)
+
+    show()
+""")
+    assert "deferred: [True, False, False, False]" in airflow.run(dag_file).log
+
+
 def test_a_skipped_batch_makes_the_run_red_and_its_files_come_back(world, airflow):
     world.add(2)
     (dag_file := world.root / "dag.py").write_text(f"""
