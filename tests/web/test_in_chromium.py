@@ -55,13 +55,19 @@ def visit(site, books, page):
     return lambda path="": page.goto(f"{site.url}/pipelines/{books.name}{path}")
 
 
+def follow(control):
+    """A click alone returns before the next page has its style sheet, on which spacing and layout depend."""
+    with control.page.expect_navigation():
+        control.click()
+
+
 def choose(page, label):
-    page.get_by_role("link", name=label, exact=True).first.click()
+    follow(page.get_by_role("link", name=label, exact=True).first)
 
 
 def confirm(page, button):
     page.get_by_label("Reason").fill("asked for")
-    page.get_by_role("button", name=button, exact=True).click()
+    follow(page.get_by_role("button", name=button, exact=True))
 
 
 def offered(page):
@@ -71,7 +77,7 @@ def offered(page):
 def ask(page, visit, name):
     visit("/file?key=nothing")
     page.get_by_label("Ask about another").fill(name)
-    page.get_by_role("button", name="Ask").click()
+    follow(page.get_by_role("button", name="Ask"))
 
 
 def test_a_result_survives_back_and_a_second_tab_is_told_that_it_was_applied(books, page, visit):
