@@ -31,6 +31,7 @@ def gate(dag_run=None):
 @task(max_active_tis_per_dagrun=1)
 def load(done, dag_run=None):
     if dag_run.conf.get("stall") == "load":
+        Path({loading!r}).touch()
         time.sleep(900)
     with Path({table!r}).open("a") as table:
         for each in done if isinstance(done, list) else [done]:
@@ -71,14 +72,17 @@ def play(scene, files, stall, stop):
     """A run that is stopped at the task `stall`, and the run after it."""
     keys, table = scene.add(files), scene.root / "table"
     table.touch()
-    options = {"table": str(table), "mapped": stall == "load"}
+    loading = scene.root / "loading"
+    options = {"table": str(table), "loading": str(loading), "mapped": stall == "load"}
     draft = scene.root / "dag.py"
     draft.write_text(DAG_FILE.format(name=scene.name, folder=str(scene.folder), **options))
     draft.rename(scene.airflow.dags_folder / f"{scene.name}.py")
     run = scene.trigger({"stall": stall})
-    scene.airflow.wait_for_task(
-        *run, stall, "running" if stall == "load" else "up_for_retry", timeout=PATIENCE
-    )
+    if stall == "load":
+        # "running" is too early: a starting task of Airflow 2 saves its copy of the run, which would undo the stop.
+        scene.until(loading.exists)
+    else:
+        scene.airflow.wait_for_task(*run, stall, "up_for_retry", timeout=PATIENCE)
     stop(scene, run)
     assert (scene.result(run), scene.counts(), table.read_text()) == ("failed", {"done": files}, "")
     assert scene.result(scene.trigger()) == "success"
